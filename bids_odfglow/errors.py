@@ -1,0 +1,38 @@
+"""The failures that users can mend. Each message is one line: the cause, then what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class OdfGlowError(Exception):
+    """A failure that the commands print as one line, with no traceback."""
+
+
+class SettingsError(OdfGlowError):
+    """The options contradict each other, or ask for what this machine lacks."""
+
+
+class DataError(OdfGlowError):
+    """Arrays or tables cannot support what was asked of them."""
+
+
+class InputError(OdfGlowError):
+    """A file cannot be used as it is."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file behind a `DataError`, which the array code cannot know."""
+    try:
+        yield
+    except DataError as error:
+        raise InputError(path, str(error)) from error

@@ -1,0 +1,128 @@
+"""Everything that a user can choose, as one frozen record.
+
+A field's name is its flag and its key in a settings file. This module imports nothing heavy.
+"""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from bids_odfglow.errors import SettingsError
+
+Level = Literal["participant", "train", "group"]
+InputType = Literal["bids", "qsiprep", "hcpya"]
+Correction = Literal["auto", "fsl", "builtin", "none"]
+ReferenceVolumes = Literal["rest", "all"]
+Preset = Literal["default", "paper"]
+Device = Literal["auto", "cpu", "cuda"]
+GroupMean = Literal["frechet", "diffusion"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """The settings that decide results. The output folder remembers them for later levels."""
+
+    input_type: InputType = "bids"
+    bids_filter_file: Path | None = None
+    b0_threshold: float = 50.0
+    masks: Path | None = None
+    trust_gradients: bool = False
+    correction: Correction = "auto"
+
+    dti_directions: int | None = None
+    reference_volumes: ReferenceVolumes = "rest"
+
+    model: str = "auto"
+    preset: Preset = "default"
+    train_steps: int | None = None
+    folds: int = 2
+    test_fraction: float | None = None
+    samples: int = 0
+    temperature: float = 1.0
+
+    participants_file: tuple[Path, ...] = ()
+    family: tuple[str, ...] = ()
+    group_by: str = "sex"
+    levels: tuple[str, ...] = ()
+    covariates: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    max_motion: float | None = None
+    permutations: int = 10_000
+    smooth_fwhm: float | None = None
+    atlas: tuple[Path, ...] = ()
+    split_half: bool = False
+    group_mean: GroupMean = "frechet"
+    diffusion_time: float = 0.01
+
+    random_seed: int = 0
+    sloppy: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Study):
+    """A study, and what one run should do of it with which resources."""
+
+    bids_dir: Path
+    output_dir: Path
+    level: Level
+
+    participant_label: tuple[str, ...] = ()
+    session_label: tuple[str, ...] = ()
+    fold: int | None = None
+    bids_database_dir: Path | None = None
+    skip_bids_validation: bool = False
+
+    device: Device = "auto"
+    nprocs: int | None = None
+    omp_nthreads: int | None = None
+    mem_mb: int | None = None
+    work_dir: Path | None = None
+    clean_workdir: bool = False
+    use_plugin: Path | None = None
+
+    reports_only: bool = False
+    dry_run: bool = False
+    write_graph: bool = False
+    stop_on_first_crash: bool = False
+    verbose: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value < float("inf"):
+                raise SettingsError(f"{flag(name)} must be at least {least}, not {value}")
+        for name, counts in _COUNTS.items():
+            if len(getattr(self, name)) not in (0, *counts):
+                expected = " or ".join(map(str, counts))
+                raise SettingsError(f"{flag(name)} takes {expected} values")
+        if self.test_fraction is not None and not 0 < self.test_fraction < 1:
+            raise SettingsError("--test-fraction must lie between 0 and 1")
+        if self.fold is not None and self.level != "train":
+            raise SettingsError("--fold names a model to train, so it needs the train level")
+
+
+STUDY_FIELDS = tuple(field.name for field in fields(Study))
+
+_LEAST = {
+    "b0_threshold": 0,
+    "dti_directions": 6,
+    "train_steps": 1,
+    "folds": 2,
+    "samples": 0,
+    "temperature": 0,
+    "max_motion": 0,
+    "permutations": 1,
+    "smooth_fwhm": 0,
+    "diffusion_time": 1e-6,
+    "random_seed": 0,
+    "fold": 0,
+    "nprocs": 1,
+    "omp_nthreads": 1,
+    "mem_mb": 1,
+}
+_COUNTS = {"family": (1, 2), "levels": (2,), "atlas": (1, 2)}
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a field."""
+    return "--" + name.replace("_", "-")

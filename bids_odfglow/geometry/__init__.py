@@ -1,0 +1,1 @@
+"""Manifolds behind one contract, spherical harmonics, means and horizontal flows."""

@@ -1,0 +1,109 @@
+"""ODFs as points on a sphere.
+
+An ODF takes three forms here:
+
+- `odf` (..., count): harmonics of the density itself, as images store them;
+- `amplitudes` (..., 181): the unit vector of root probabilities on one of each antipodal pair of
+  DIPY's `symmetric362`. Distances between these equal those on all 362 directions;
+- `root` (..., 45): the amplitudes' harmonics to order 8, as a point on S^44 whose pole is the
+  uniform ODF. It turns as any harmonics do.
+"""
+
+import math
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from bids_odfglow.geometry.harmonics import harmonic_count, harmonic_order, harmonics
+from bids_odfglow.geometry.matrices import pack, spectral, unpack
+from bids_odfglow.geometry.sphere import Sphere
+
+ROOT_ORDER = 8
+ROOT_SPHERE = Sphere(harmonic_count(ROOT_ORDER) - 1)
+UNIFORM_COEFFICIENT = 1 / math.sqrt(4 * math.pi)
+"""The first harmonic coefficient of any density that integrates to 1."""
+
+_TINY = 1e-20
+
+
+@cache
+def odf_directions() -> Tensor:
+    """One of each antipodal pair of `symmetric362`: (181, 3), in float64."""
+    # Importing dipy.data for this one array would take most of a second.
+    with files("dipy").joinpath("data/files/evenly_distributed_sphere_362.npz").open("rb") as file:
+        vertices = torch.from_numpy(np.load(file)["vertices"].astype(np.float64))
+    antipode = (vertices @ vertices.T).argmin(1)
+    return normalize(vertices[antipode > torch.arange(len(vertices))], dim=-1)
+
+
+@cache
+def _basis(order: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The matrices that take harmonics to samples, and samples to least-squares harmonics."""
+    with torch.inference_mode(False):
+        sampled = harmonics(odf_directions(), order).T
+        return sampled.to(device, dtype), torch.linalg.pinv(sampled).to(device, dtype)
+
+
+def sample(coefficients: Tensor) -> Tensor:
+    """A function's values (..., 181) from its harmonics (..., count)."""
+    order = harmonic_order(coefficients.shape[-1])
+    return coefficients @ _basis(order, coefficients.dtype, coefficients.device)[0]
+
+
+def project(values: Tensor, order: int = ROOT_ORDER) -> Tensor:
+    """A function's harmonics (..., count) from its values (..., 181)."""
+    return values @ _basis(order, values.dtype, values.device)[1]
+
+
+def amplitudes_of_odf(odf: Tensor) -> Tensor:
+    """Clip at zero, normalise and take the root. An ODF with no positive part becomes uniform."""
+    return normalize(sample(odf).clamp_min_(_TINY).sqrt_(), dim=-1)
+
+
+def amplitudes_of_root(root: Tensor) -> Tensor:
+    """Clip negative lobes and normalise, so that any point of the sphere is a valid ODF."""
+    return normalize(sample(root).clamp_min(math.sqrt(_TINY)), dim=-1)
+
+
+def amplitudes_of_tensor(tensors: Tensor) -> Tensor:
+    """The analytic ODF, proportional to (u' D^-1 u)^(-3/2), of packed tensors (..., 6)."""
+    directions = odf_directions().to(tensors)
+    twice_off_diagonal = 2 - torch.eye(3).to(tensors)
+    outer = pack(directions[:, :, None] * directions[:, None, :] * twice_off_diagonal)
+    inverse_root = (pack(spectral(_relative_inverse, unpack(tensors))[0]) @ outer.T).rsqrt()
+    return normalize(inverse_root * inverse_root.sqrt(), dim=-1)
+
+
+def _relative_inverse(eigenvalues: Tensor) -> Tensor:
+    """Largest over each, capped where single precision could turn u' D^-1 u negative."""
+    largest = eigenvalues.amax(-1, keepdim=True).clamp_min(_TINY)
+    return largest / torch.maximum(eigenvalues, largest * 1e-5)
+
+
+def root_of_amplitudes(amplitudes: Tensor) -> Tensor:
+    return normalize(project(amplitudes), dim=-1)
+
+
+def odf_of_amplitudes(amplitudes: Tensor) -> Tensor:
+    """Harmonics to order 8 of the density, which integrates to 1."""
+    return unit_mass(project(amplitudes.square()))
+
+
+def root_of_odf(odf: Tensor) -> Tensor:
+    return root_of_amplitudes(amplitudes_of_odf(odf))
+
+
+def odf_of_root(root: Tensor) -> Tensor:
+    return odf_of_amplitudes(amplitudes_of_root(root))
+
+
+def unit_mass(odf: Tensor) -> Tensor:
+    """Scale each ODF to integrate to 1. One with no positive mass becomes uniform."""
+    mass = odf[..., :1] / UNIFORM_COEFFICIENT
+    scaled = torch.where(mass > _TINY, odf / mass, 0.0)
+    scaled[..., 0] = UNIFORM_COEFFICIENT
+    return scaled

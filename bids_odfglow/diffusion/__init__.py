@@ -1,0 +1,1 @@
+"""Diffusion MRI on arrays: gradients, correction, fits and registration."""

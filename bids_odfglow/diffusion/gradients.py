@@ -1,0 +1,93 @@
+"""Gradient tables, and the frames in which their directions are stored."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+LONG_SCAN_DIRECTIONS = 45
+SAME_DIRECTION_DEGREES = 5.0
+SHELL_GAP = 100.0
+"""Sorted b-values further apart than this, in s/mm^2, lie on different shells."""
+
+
+@dataclass(frozen=True, eq=False)
+class GradientTable:
+    """b-values (volumes,) in s/mm^2, and unit directions (volumes, 3) in scanner axes.
+
+    A b0 has a zero direction, which is what makes it one.
+    """
+
+    bvals: Floats
+    directions: Floats
+
+    def __len__(self) -> int:
+        return len(self.bvals)
+
+    def __getitem__(self, volumes: Indices | NDArray[np.bool_] | list[int] | slice) -> Self:
+        return replace(self, bvals=self.bvals[volumes], directions=self.directions[volumes])
+
+    @classmethod
+    def joined(cls, tables: list[Self]) -> Self:
+        return cls(
+            np.concatenate([table.bvals for table in tables]),
+            np.concatenate([table.directions for table in tables]),
+        )
+
+    @property
+    def weighted(self) -> NDArray[np.bool_]:
+        return np.asarray(self.directions.any(axis=1))
+
+    @property
+    def b0(self) -> NDArray[np.bool_]:
+        return ~self.weighted
+
+    def shells(self) -> list[Indices]:
+        """The weighted volumes of each shell, from the lowest b-value up."""
+        volumes = np.flatnonzero(self.weighted)
+        volumes = volumes[np.argsort(self.bvals[volumes], kind="stable")]
+        starts = np.flatnonzero(np.diff(self.bvals[volumes]) > SHELL_GAP) + 1
+        return [np.sort(shell) for shell in np.split(volumes, starts) if len(shell)]
+
+    def direction_count(self) -> int:
+        """The distinct directions of each shell, added up. Opposite ones are the same."""
+        return sum(len(distinct(self.directions[shell])) for shell in self.shells())
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the scan has directions enough for a reference ODF."""
+        return self.direction_count() >= LONG_SCAN_DIRECTIONS
+
+    def rotated(self, rotations: Floats) -> Self:
+        """Turn the directions by one matrix (3, 3), or by one a volume (volumes, 3, 3)."""
+        return replace(self, directions=(rotations @ self.directions[..., None])[..., 0])
+
+
+def distinct(directions: Floats) -> list[int]:
+    """The first of each set of unit vectors that repeat one direction."""
+    same = np.abs(directions @ directions.T) > np.cos(np.radians(SAME_DIRECTION_DEGREES))
+    kept: list[int] = []
+    for index, repeats in enumerate(same):
+        if not repeats[kept].any():
+            kept.append(index)
+    return kept
+
+
+def voxel_axes(affine: Floats) -> Floats:
+    """The orthogonal matrix whose columns are the grid's axes, in scanner axes."""
+    columns = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+    left, _, right = np.linalg.svd(columns)
+    return np.asarray(left @ right)
+
+
+def bvec_axes(affine: Floats) -> Floats:
+    """The orthogonal matrix that takes a BIDS `.bvec` vector to scanner axes.
+
+    BIDS follows FSL: voxel axes, with the first negated when they are right-handed.
+    """
+    axes = voxel_axes(affine)
+    return axes * [-1.0, 1.0, 1.0] if np.linalg.det(axes) > 0 else axes

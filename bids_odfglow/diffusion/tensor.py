@@ -1,0 +1,115 @@
+"""The diffusion tensor, fitted to all voxels at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.errors import DataError
+from bids_odfglow.geometry.matrices import eigh, pack, spectral, unpack
+
+MIN_SIGNAL = 1e-4
+"""DIPY's floor under the signal, which keeps its logarithm finite."""
+
+_B_UNIT = 1000.0
+_MAX_CONDITION = 1e3
+
+
+def by_blocks(function: Callable[[Tensor], Tensor], voxels: Tensor) -> Tensor:
+    """Map rows (voxels, values) in blocks that stay in a CPU's cache, or that fill a GPU."""
+    rows = 2**20 if voxels.is_cuda else 2**13
+    return torch.cat([function(block) for block in voxels.split(rows)])
+
+
+def tensor_design(table: GradientTable) -> Tensor:
+    """X (volumes, 7), with log signal = X (xx xy xz yy yz zz in um^2/ms, log S0)."""
+    if not table.b0.any():
+        raise DataError("there is no b0 volume; if b0s have a higher b-value, raise --b0-threshold")
+    directions = torch.from_numpy(table.directions)
+    outer = pack(directions[:, :, None] * directions[:, None, :] * (2 - torch.eye(3)))
+    if table.weighted.sum() < 6 or torch.linalg.cond(outer) > _MAX_CONDITION:
+        raise DataError("a tensor needs 6 independent gradient directions, and there are fewer")
+    weighting = torch.from_numpy(table.bvals / _B_UNIT)[:, None]
+    return torch.cat([-weighting * outer, torch.ones_like(weighting)], 1)
+
+
+def fit_tensors(signal: Tensor, table: GradientTable) -> Tensor:
+    """Packed tensors (voxels, 6) in mm^2/s and scanner axes, from signal (voxels, volumes).
+
+    This is DIPY's weighted least squares (Chung et al. 2006): an ordinary fit to the log signal
+    predicts the weights of a second one, and eigenvalues are raised to DIPY's small positive floor.
+    """
+    design = tensor_design(table)
+    floor = 1e-6 / -design.min().item()
+    # Orthonormal columns keep the normal equations well conditioned in single precision.
+    basis, triangle = torch.linalg.qr(design)
+    products = pack(basis[:, :, None] * basis[:, None, :]).T.to(signal.device, torch.float32)
+    to_tensor = torch.linalg.inv(triangle)[:6].to(products)
+    basis = basis.to(products)
+
+    def fit(block: Tensor) -> Tensor:
+        log_signal = block.float().nan_to_num(0.0, 0.0, 0.0).clamp_min_(MIN_SIGNAL).log_()
+        log_signal -= log_signal.mean(1, keepdim=True)
+        ordinary = log_signal @ basis
+        predicted = ordinary @ basis.T
+        weights = (predicted - predicted.amax(1, keepdim=True)).mul_(2).exp_()
+        residual = log_signal.sub_(predicted).mul_(weights)
+        step, solved = _solve(products @ weights.T, basis.T @ residual.T)
+        if not solved.all():
+            step[:, ~solved] = _solve_stiff(basis, weights[~solved], residual[~solved])
+        return (to_tensor @ (ordinary.T + step)).T
+
+    return _raise_eigenvalues(by_blocks(fit, signal), floor) / _B_UNIT
+
+
+def _solve(packed: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Gaussian elimination on packed SPD systems, one a column, and which kept their precision."""
+    n = len(right)
+    rows = packed.split(list(range(n, 0, -1)))
+    largest = torch.stack([row[0] for row in rows]).amax(0)
+    for i in range(n - 1):
+        factors = rows[i][1:] / rows[i][0]
+        right[i + 1 :].addcmul_(factors, right[i], value=-1)
+        for j, factor in enumerate(factors, 1):
+            rows[i + j].addcmul_(rows[i][j:], factor, value=-1)
+    for i in reversed(range(n)):
+        right[i].sub_((rows[i][1:] * right[i + 1 :]).sum(0)).div_(rows[i][0])
+    return right, torch.stack([row[0] for row in rows]).amin(0) > 1e-3 * largest
+
+
+def _solve_stiff(basis: Tensor, weights: Tensor, weighted_residual: Tensor) -> Tensor:
+    """The same step in double precision, for voxels whose weights span many decades."""
+    basis = basis.double()
+    normal = pack(basis[:, :, None] * basis[:, None, :]).T @ weights.double().T
+    normal += 1e-14 * pack(torch.eye(basis.shape[1]).to(basis))[:, None]
+    return _solve(normal, basis.T @ weighted_residual.double().T)[0].float()
+
+
+def _raise_eigenvalues(tensors: Tensor, floor: float) -> Tensor:
+    xx, xy, xz, yy, yz, zz = (tensors - floor * pack(torch.eye(3).to(tensors))).unbind(-1)
+    minor = xx * yy - xy * xy
+    determinant = zz * minor - xx * yz * yz - yy * xz * xz + 2 * xy * xz * yz
+    low = (xx <= 0) | (minor <= 0) | (determinant <= 0)
+    tensors[low] = pack(spectral(lambda values: values.clamp_min(floor), unpack(tensors[low]))[0])
+    return tensors
+
+
+def mean_diffusivity(tensors: Tensor) -> Tensor:
+    return (tensors[..., 0] + tensors[..., 3] + tensors[..., 5]) / 3
+
+
+def fractional_anisotropy(tensors: Tensor) -> Tensor:
+    """FA (...) of packed tensors (..., 6), from their invariants. A zero tensor has FA 0."""
+    xx, xy, xz, yy, yz, zz = (tensors * _B_UNIT).unbind(-1)
+    shear = xy * xy + xz * xz + yz * yz
+    spread = ((xx - yy) ** 2 + (yy - zz) ** 2 + (zz - xx) ** 2) / 2 + 3 * shear
+    size = xx * xx + yy * yy + zz * zz + 2 * shear
+    return (spread / size.clamp_min(np.finfo(np.float32).tiny)).sqrt().clamp_max(1)
+
+
+def principal_directions(tensors: Tensor) -> Tensor:
+    """The unit eigenvector (..., 3) of each packed tensor's largest eigenvalue."""
+    values, vectors = eigh(unpack(tensors))
+    return vectors.take_along_dim(values.argmax(-1)[..., None, None], -1)[..., 0]

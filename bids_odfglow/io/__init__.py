@@ -1,0 +1,1 @@
+"""Files: dataset layouts, images, tables and models."""

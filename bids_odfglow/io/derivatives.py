@@ -1,0 +1,51 @@
+"""Where each output goes, and what its sidecar says."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from bids_odfglow import __version__
+from bids_odfglow.io.files import write_json, write_text
+from bids_odfglow.io.records import ScanName
+
+_ENCODING = {"EncodingAxis": 3, "Reference": "xyz"}
+TENSOR_ENCODING = {"Type": "tensor", **_ENCODING, "TensorRank": 2}
+ODF_ENCODING = {"Type": "sh", **_ENCODING, "SphericalHarmonicBasis": "mrtrix3"}
+
+# The released BIDS specification does not know these yet.
+_IGNORED = (
+    *("*.bval", "*.bvec", "*_dwimap.*", "*_timeseries.*", "*_xfm.*", "*_accuracy.*", "*.html"),
+    *("figures", "group", "logs", "models"),
+)
+
+
+def scan_file(out: Path, name: ScanName, ending: str) -> Path:
+    """OUT/sub-*/[ses-*/]dwi/<name>_<ending>."""
+    session = "" if name.session is None else f"ses-{name.session}"
+    return out / f"sub-{name.participant}" / session / "dwi" / f"{name}_{ending}"
+
+
+def derivative_uri(out: Path, path: Path) -> str:
+    """How a sidecar's `Sources` names another output."""
+    return f"bids::{path.relative_to(out).as_posix()}"
+
+
+def raw_uri(source: str) -> str:
+    """How a sidecar's `Sources` names a file of the input dataset."""
+    return f"bids:raw:{source}"
+
+
+def write_sidecar(image: Path, content: Mapping[str, object]) -> Path:
+    return write_json(image.with_name(image.name.split(".")[0] + ".json"), content)
+
+
+def describe_dataset(out: Path, bids_dir: Path) -> None:
+    """Make OUT a BIDS derivative dataset."""
+    description = {
+        "Name": "bids-odfglow: tensors, reference ODFs and generated ODFs",
+        "BIDSVersion": "1.10.0",
+        "DatasetType": "derivative",
+        "GeneratedBy": [{"Name": "bids-odfglow", "Version": __version__}],
+        "DatasetLinks": {"raw": bids_dir.as_uri()},
+    }
+    write_json(out / "dataset_description.json", description)
+    write_text(out / ".bidsignore", "\n".join(_IGNORED) + "\n")

@@ -1,0 +1,132 @@
+"""NIfTI images, read and written one volume at a time."""
+
+import io
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+import nibabel as nib
+import numpy as np
+import torch
+from isal import igzip, isal_zlib
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.files import replacing
+
+
+@dataclass(frozen=True, eq=False)
+class Header:
+    """An image's grid (x, y, z), its number of volumes, and its voxel-to-scanner affine."""
+
+    shape: tuple[int, int, int]
+    volumes: int
+    affine: Floats
+
+
+def read_header(path: Path) -> Header:
+    image = _load(path)
+    x, y, z, *rest = image.shape
+    return Header((x, y, z), math.prod(rest), np.asarray(image.affine, dtype=np.float64))
+
+
+def read_image(path: Path) -> Tensor:
+    """All values (x, y, z, volumes) in float32, each volume contiguous as in the file."""
+    header = read_header(path)
+    values = torch.empty(header.volumes, *reversed(header.shape)).permute(3, 2, 1, 0)
+    for index, volume in enumerate(read_volumes(path)):
+        values[..., index] = volume
+    return values
+
+
+def read_mask(path: Path) -> Tensor:
+    return (read_image(path)[..., 0] > 0).contiguous()
+
+
+def read_voxels(path: Path, mask: Tensor) -> Tensor:
+    """`read_image(path)[mask]`, (voxels, volumes), without holding the background in memory."""
+    positions = _file_positions(mask)
+    values = torch.empty(read_header(path).volumes, len(positions))
+    for row, volume in zip(values, read_volumes(path), strict=True):
+        torch.index_select(volume.permute(2, 1, 0).reshape(-1), 0, positions, out=row)
+    return values.T
+
+
+def read_volumes(path: Path) -> Iterator[Tensor]:
+    """Each volume (x, y, z) in turn, in float32."""
+    header, kind = read_header(path), type(_load(path))
+    with _naming_damage(path), _open(path, "rb") as stream:
+        stored = kind.from_stream(cast("io.IOBase", stream)).dataobj
+        stored = stored.reshape((*header.shape, header.volumes))
+        for index in range(header.volumes):
+            yield torch.from_numpy(np.array(stored[..., index], dtype=np.float32))
+        # gzip checks its checksum only at the end of the file.
+        stream.read()
+
+
+def write_image(path: Path, values: Tensor, affine: Floats) -> Path:
+    """Write (x, y, z) or (x, y, z, volumes): masks as bytes, and all else as float32."""
+    volumes = [values] if values.ndim == 3 else values.unbind(-1)
+    dtype = np.uint8 if values.dtype == torch.bool else np.float32
+    return _write(path, (v.permute(2, 1, 0) for v in volumes), values.shape, affine, dtype)
+
+
+def write_voxels(path: Path, values: Tensor, mask: Tensor, affine: Floats) -> Path:
+    """Write (voxels,) or (voxels, volumes) into the mask, with zeros around it."""
+    positions, volume = _file_positions(mask.cpu()), torch.zeros(mask.numel())
+    columns = values.reshape(len(values), -1).T.to(volume).contiguous()
+    volumes = (volume.index_copy_(0, positions, column) for column in columns)
+    return _write(path, volumes, (*mask.shape, *values.shape[1:]), affine, np.float32)
+
+
+def _write(
+    path: Path, volumes: Iterable[Tensor], shape: tuple[int, ...], affine: Floats, dtype: type
+) -> Path:
+    header = nib.Nifti1Header()
+    header.set_data_shape(shape)
+    header.set_data_dtype(dtype)
+    header.set_qform(affine, code="scanner")
+    header.set_sform(affine, code="scanner")
+    header.set_xyzt_units("mm", "sec")
+    with replacing(path) as partial, _open(partial, "wb") as stream:
+        header.write_to(stream)
+        for volume in volumes:
+            stream.write(np.ascontiguousarray(volume.cpu().numpy(), dtype=dtype).data.cast("B"))
+    return path
+
+
+def _file_positions(mask: Tensor) -> Tensor:
+    """Where in a stored volume, whose first axis runs fastest, the voxels of `x[mask]` lie."""
+    x, y, z = mask.nonzero(as_tuple=True)
+    return x + mask.shape[0] * (y + mask.shape[1] * z)
+
+
+def _load(path: Path) -> nib.Nifti1Image:
+    with _naming_damage(path):
+        return cast("nib.Nifti1Image", nib.load(path))
+
+
+@contextmanager
+def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
+    with path.open(mode) as file:
+        if path.suffix != ".gz":
+            yield file
+            return
+        # ISA-L is several times as fast as zlib. With no name or time, reruns give equal bytes.
+        with igzip.IGzipFile("", mode, compresslevel=1, fileobj=file, mtime=0) as stream:
+            yield cast("IO[bytes]", stream)
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, ValueError, ImageFileError, HeaderDataError, isal_zlib.error) as e:
+        detail = " ".join(str(e).split())
+        raise InputError(path, f"not a whole NIfTI image ({detail}); copy it again") from e

@@ -1,0 +1,1 @@
+"""One typed function a job: paths and settings in, paths out."""

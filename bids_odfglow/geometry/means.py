@@ -1,0 +1,98 @@
+"""The weighted Frechet mean: the point x that minimises sum w d(x, p)^2."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from bids_odfglow.geometry.flat import Euclidean, PositiveReals
+from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.geometry.product import Product
+from bids_odfglow.geometry.sphere import Sphere
+
+_Step = Callable[[Manifold, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def frechet_mean(
+    manifold: Manifold,
+    points: Tensor,
+    weights: Tensor | None = None,
+    *,
+    iterations: int = 50,
+    tolerance: float | None = None,
+) -> Tensor:
+    """The mean (..., size) of points (..., k, size) with weights (..., k), equal by default.
+
+    Leading axes broadcast. Weights are not negative, and need not sum to 1. On a sphere the mean
+    is unique if the points lie in one open hemisphere. Iteration ends when every
+    |sum w Log_x(p)| is below `tolerance`, by default near the points' precision, and gradients
+    flow through the steps.
+    """
+    weights = points.new_ones(points.shape[-2]) if weights is None else weights
+    weights = weights / weights.sum(-1, keepdim=True)
+    if isinstance(manifold, Product):
+        parts = points.split([factor.size for factor in manifold.factors], -1)
+        means = [
+            frechet_mean(factor, part, weights, iterations=iterations, tolerance=tolerance)
+            for factor, part in zip(manifold.factors, parts, strict=True)
+        ]
+        return torch.cat(means, -1)
+
+    step: _Step
+    if isinstance(manifold, Sphere):
+        mean, step = normalize(_combine(weights, points), dim=-1), _sphere_step
+    else:
+        mean, step = manifold.unchart(_combine(weights, manifold.chart(points)[0])), _damped_step
+    if isinstance(manifold, Euclidean | PositiveReals):
+        return mean
+    tolerance = torch.finfo(points.dtype).eps ** 0.75 if tolerance is None else tolerance
+    for _ in range(iterations):
+        mean, residual = step(manifold, mean, points, weights)
+        if not (residual > tolerance).any():
+            break
+    return mean
+
+
+def _combine(weights: Tensor, vectors: Tensor) -> Tensor:
+    return torch.einsum("...k,...ks->...s", weights, vectors)
+
+
+def _sphere_step(
+    _: Manifold, mean: Tensor, points: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Log_x(p) = (p - x cos t) t / sin t, so a step needs only dot products and a weighted sum."""
+    cosine = torch.einsum("...s,...ks->...k", mean, points)
+    pulls = weights * _arc_over_sine(cosine)
+    pulled = _combine(pulls, points)
+    along = (pulled * mean).sum(-1, keepdim=True)
+    gradient = pulled - along * mean
+    # The Hessian lies between `along` and 1, so this is nearly Newton's step and cannot diverge.
+    moved = normalize(mean + gradient / along.clamp_min(2 / 3), dim=-1)
+    return moved, gradient.detach().norm(dim=-1)
+
+
+def _arc_over_sine(cosine: Tensor) -> Tensor:
+    """t / sin t from cos t, by its series near t = 0."""
+    gap = 1 - cosine
+    near = gap < torch.finfo(gap.dtype).eps ** 0.25
+    safe = torch.where(near, 0.0, cosine.clamp_min(-1 + 1e-6))
+    series = 1 + gap * (1 / 3 + gap * (2 / 15 + gap * 2 / 35))
+    return torch.where(near, series, safe.acos() * (1 - safe * safe).rsqrt())
+
+
+def _damped_step(
+    manifold: Manifold, mean: Tensor, points: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A gradient step that is safe down to SPD's least curvature, -1/2.
+
+    There the Hessian lies between 1 and sum w r coth r, with r = d / sqrt 2.
+    """
+    base = mean[..., None, :]
+    logs = manifold.components(base, manifold.log(base, points))
+    gradient = _combine(weights, logs)
+    reach = (logs.detach().norm(dim=-1) / math.sqrt(2)).clamp_min(1e-6)
+    steepest = (weights.detach() * reach / reach.tanh()).sum(-1, keepdim=True)
+    moved = manifold.exp(mean, manifold.tangent(mean, 2 * gradient / (1 + steepest)))
+    return moved, gradient.detach().norm(dim=-1)

@@ -19,6 +19,16 @@ from torch import Tensor
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import replacing
+from bids_odfglow.io.text import existing
+
+MAX_AXIS = 2048
+MAX_VOXELS = 512**3
+MAX_VOLUMES = 4096
+MAX_VALUES = 2**33
+"""32 GiB in memory, and eight times an HCP scan."""
+
+_MILLIMETRES = {1: 1000.0, 3: 0.001}
+"""By NIfTI's codes for metres and microns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,18 +41,35 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    """The header, if its image is within the limits and has a place in the scanner."""
     image = _load(path)
-    x, y, z, *rest = image.shape
-    return Header((x, y, z), math.prod(rest), np.asarray(image.affine, dtype=np.float64))
+    x, y, z, *rest = (*image.shape, 1, 1)
+    volumes, size = math.prod(rest), " x ".join(map(str, image.shape))
+    if min(image.shape) < 1 or sum(length > 1 for length in rest) > 1:
+        raise InputError(path, f"has shape {size}, which is neither a volume nor a series of them")
+    if max(x, y, z) > MAX_AXIS or x * y * z > MAX_VOXELS:
+        limit = f"{MAX_AXIS} voxels an axis and {MAX_VOXELS:,} a volume"
+        raise InputError(path, f"has shape {size}; the limit is {limit}")
+    if volumes > MAX_VOLUMES or x * y * z * volumes > MAX_VALUES:
+        limit = f"{MAX_VOLUMES} volumes and {MAX_VALUES:,} values in all"
+        raise InputError(path, f"has shape {size}; the limit is {limit}")
+    if image.get_data_dtype().kind not in "iuf":
+        raise InputError(path, "holds complex or colour values; convert it to a magnitude image")
+    return Header((x, y, z), volumes, _affine(path, image))
 
 
 def read_image(path: Path) -> Tensor:
     """All values (x, y, z, volumes) in float32, each volume contiguous as in the file."""
     header = read_header(path)
-    values = torch.empty(header.volumes, *reversed(header.shape)).permute(3, 2, 1, 0)
+    values = empty_image(header.shape, header.volumes)
     for index, volume in enumerate(read_volumes(path)):
         values[..., index] = volume
     return values
+
+
+def empty_image(shape: tuple[int, ...], volumes: int) -> Tensor:
+    """Room for (x, y, z, volumes), laid out as a file is."""
+    return torch.empty(volumes, *reversed(shape)).permute(3, 2, 1, 0)
 
 
 def read_mask(path: Path) -> Tensor:
@@ -108,8 +135,28 @@ def _file_positions(mask: Tensor) -> Tensor:
 
 
 def _load(path: Path) -> nib.Nifti1Image:
-    with _naming_damage(path):
-        return cast("nib.Nifti1Image", nib.load(path))
+    with _naming_damage(existing(path)):
+        image = nib.load(path)
+    if not isinstance(image, nib.Nifti1Image):
+        raise InputError(path, "is not a NIfTI image; convert it to .nii or .nii.gz")
+    return image
+
+
+def _affine(path: Path, image: nib.Nifti1Image) -> Floats:
+    """The sform, or the qform where the sform's code is 0, in millimetres."""
+    header = image.header
+    if header["sform_code"] == header["qform_code"] == 0:
+        raise InputError(
+            path,
+            "has sform and qform codes of 0, so its left and right are unknown; "
+            "convert it from DICOM again, or set its orientation",
+        )
+    affine = np.array(image.affine, dtype=np.float64)
+    sizes = np.linalg.norm(affine[:3, :3], axis=0)
+    if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) <= 0.1 * sizes.prod():
+        raise InputError(path, "has a degenerate affine; convert it from DICOM again")
+    affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+    return affine
 
 
 @contextmanager

@@ -1,0 +1,46 @@
+"""The text files that users type or save, whatever their editor made of them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from bids_odfglow.errors import InputError
+
+MAX_TEXT_BYTES = 64 * 2**20
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+
+
+def existing(path: Path) -> Path:
+    """`path`, if there is a file behind it."""
+    if path.is_file():
+        return path
+    if path.is_symlink():
+        raise InputError(path, "is a link to missing content; fetch it with `datalad get`")
+    raise InputError(path, "is a folder, not a file" if path.is_dir() else "does not exist")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The text of a file of at most `limit` bytes."""
+    try:
+        if existing(path).stat().st_size > limit:
+            raise InputError(path, f"is larger than the limit of {limit // 2**20} MiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(path, f"cannot be read ({error.strerror})") from error
+    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
+    if text is None or "\0" in str(text):
+        raise InputError(path, "is not a text file; save it as plain text in UTF-8")
+    return str(text)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(path, f"is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise InputError(path, "must hold a JSON object, between { and }")
+    return content

@@ -1,0 +1,6 @@
+"""Nipype nodes and workflows. No other package imports Nipype."""
+
+import os
+
+# Nipype otherwise asks a server for its latest version when it is imported.
+os.environ["NIPYPE_NO_ET"] = os.environ["NO_ET"] = "1"

@@ -1,11 +1,16 @@
 """Where each output goes, and what its sidecar says."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from bids_odfglow import __version__
+from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.io.files import write_json, write_text
-from bids_odfglow.io.records import ScanName
+from bids_odfglow.io.images import write_voxels
+from bids_odfglow.io.records import Image, ScanName
 
 _ENCODING = {"EncodingAxis": 3, "Reference": "xyz"}
 TENSOR_ENCODING = {"Type": "tensor", **_ENCODING, "TensorRank": 2}
@@ -14,7 +19,7 @@ ODF_ENCODING = {"Type": "sh", **_ENCODING, "SphericalHarmonicBasis": "mrtrix3"}
 # The released BIDS specification does not know these yet.
 _IGNORED = (
     *("*.bval", "*.bvec", "*_dwimap.*", "*_timeseries.*", "*_xfm.*", "*_accuracy.*", "*.html"),
-    *("figures", "group", "logs", "models"),
+    *("figures", "group", "logs", "models", "work"),
 )
 
 
@@ -36,6 +41,23 @@ def raw_uri(source: str) -> str:
 
 def write_sidecar(image: Path, content: Mapping[str, object]) -> Path:
     return write_json(image.with_name(image.name.split(".")[0] + ".json"), content)
+
+
+@dataclass(frozen=True, eq=False)
+class MapWriter:
+    """Writes one scan's `dwimap` images, each with its sidecar."""
+
+    out: Path
+    name: ScanName
+    mask: Tensor
+    affine: Floats
+    sources: tuple[Path, ...]
+
+    def write(self, entities: str, voxels: Tensor, **fields: object) -> Image:
+        path = scan_file(self.out, self.name, f"{entities}_dwimap.nii.gz")
+        write_voxels(path, voxels, self.mask, self.affine)
+        sources = [derivative_uri(self.out, source) for source in self.sources]
+        return Image(path, write_sidecar(path, {**fields, "Sources": sources}))
 
 
 def describe_dataset(out: Path, bids_dir: Path) -> None:

@@ -1,0 +1,74 @@
+"""Reference ODFs: DIPY's SHORE and CSA models, solved for all voxels at once.
+
+Both give harmonics (voxels, count) in MRtrix3's basis and scanner axes, integrating to 1.
+"""
+
+import warnings
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.tensor import by_blocks
+from bids_odfglow.geometry.harmonics import degrees_and_phases, harmonics
+from bids_odfglow.geometry.odf import UNIFORM_COEFFICIENT, odf_directions, project, unit_mass
+
+ORDER = 6
+CSA_SMOOTHING = 0.006
+SHORE_ZETA = 700.0
+SHORE_LAMBDA = 1e-8
+
+_CSA_MIN_SIGNAL = 1e-5
+_CSA_ATTENUATION = (0.001, 0.999)
+
+
+def reference_model(table: GradientTable) -> Literal["shore", "csa"]:
+    return "shore" if len(table.shells()) > 1 else "csa"
+
+
+def fit_reference(signal: Tensor, table: GradientTable) -> Tensor:
+    """SHORE for several shells and CSA for one, from signal (voxels, volumes)."""
+    return (fit_shore if reference_model(table) == "shore" else fit_csa)(signal, table)
+
+
+def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
+    """The constant-solid-angle q-ball ODF (Aganj et al. 2010), linear in log(-log(S / S0))."""
+    degree = degrees_and_phases(order)[0].double()
+    laplacian = -degree * (degree + 1)
+    funk_radon = torch.special.legendre_polynomial_p(torch.zeros_like(degree), degree)
+    # A b0's column of this matrix is zero, which saves picking out the weighted volumes.
+    basis = harmonics(torch.from_numpy(table.directions), order)
+    basis = basis * torch.from_numpy(table.weighted)[:, None]
+    inverse = torch.linalg.solve(
+        basis.T @ basis + CSA_SMOOTHING * laplacian.square().diag(), basis.T
+    )
+    matrix = (inverse.T * funk_radon * laplacian / (8 * np.pi)).to(signal.device, torch.float32)
+    mean_b0 = torch.from_numpy(table.b0 / table.b0.sum()).to(matrix)
+
+    def fit(block: Tensor) -> Tensor:
+        block = block.float().nan_to_num(0.0, 0.0, 0.0).clamp_min_(_CSA_MIN_SIGNAL)
+        attenuation = block.div_((block @ mean_b0)[:, None]).clamp_(*_CSA_ATTENUATION)
+        odf = attenuation.log_().neg_().log_() @ matrix
+        odf[:, 0] = UNIFORM_COEFFICIENT
+        return odf
+
+    return by_blocks(fit, signal)
+
+
+def fit_shore(signal: Tensor, table: GradientTable) -> Tensor:
+    """The ODF of the SHORE basis (Merlet and Deriche 2013), which is linear in the signal."""
+    from dipy.core.gradients import gradient_table
+    from dipy.reconst.shore import l_shore, n_shore, shore_matrix, shore_matrix_odf
+
+    dipy_table = gradient_table(
+        table.bvals, bvecs=table.directions, b0_threshold=table.bvals[table.b0].max(initial=0)
+    )
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+        design = shore_matrix(ORDER, SHORE_ZETA, dipy_table)
+        to_odf = shore_matrix_odf(ORDER, SHORE_ZETA, odf_directions().numpy())
+    penalty = SHORE_LAMBDA * (n_shore(ORDER) + l_shore(ORDER))
+    samples = to_odf @ np.linalg.solve(design.T @ design + penalty, design.T)
+    matrix = project(torch.from_numpy(samples.T), ORDER).to(signal.device, torch.float32)
+    return by_blocks(lambda block: unit_mass(block.float().nan_to_num(0, 0, 0) @ matrix), signal)

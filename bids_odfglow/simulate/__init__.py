@@ -1,0 +1,1 @@
+"""Brains and cohorts with known truth."""

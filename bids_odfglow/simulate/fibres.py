@@ -1,0 +1,104 @@
+"""The fibre populations at points of the common anatomy."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from bids_odfglow.simulate.anatomy import Anatomy, Change
+from bids_odfglow.simulate.regions import outward
+from bids_odfglow.simulate.waves import like
+
+BUNDLES_AT_A_POINT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Fibres:
+    """Shares (points, k) that sum to 1, unit directions (points, k, 3), dispersions (points, k)
+    in radians, and the share (points,) of their water that is inside axons."""
+
+    shares: Tensor
+    directions: Tensor
+    dispersions: Tensor
+    axon_share: Tensor
+
+
+def fibres_at(
+    anatomy: Anatomy, points: Tensor, pial: Tensor, across: Tensor, blur: float
+) -> Fibres:
+    """The densest bundles at each point, and three loose populations that fill the rest.
+
+    `pial` and `across` are those of `Regions.shares`.
+    """
+    bundles, tissue = anatomy.bundles, anatomy.microstructure
+    texture = anatomy.textures.values(points) * tissue.texture
+    densities = bundles.presence(points, blur) * like(points, bundles.density)
+    for change in anatomy.changes:
+        if change.kind == "density":
+            densities[:, 0] *= 1 + change.size * extent(change, points, blur)
+    densities, which = densities.topk(BUNDLES_AT_A_POINT + 1)
+    # Less the first that is left out, a bundle's density is zero where another takes its rank.
+    densities, which = densities[:, :-1] - densities[:, -1:], which[:, :-1]
+    directions = bundles.directions(points, which)
+    dispersions = like(points, bundles.dispersion)[which]
+    for change in anatomy.changes:
+        amount = change.size * extent(change, points, blur)[:, None] * (which == 0)
+        if change.kind == "dispersion":
+            dispersions = dispersions * (1 + amount)
+        elif change.kind == "angle":
+            directions = _turned(directions, normalize(like(points, change.axis), dim=0), amount)
+
+    loose_densities, loose_directions = _loose(anatomy, points, pial, across, texture[:, :3])
+    # Bundles end as they near the cortex.
+    densities = densities * ((pial[:, None] - 1) / 4).clamp(0, 1) * (0.25 * texture[:, 3:4]).exp()
+    shares = normalize(torch.cat([densities, loose_densities], 1), p=1)
+    packing = (shares[:, :BUNDLES_AT_A_POINT] * like(points, bundles.packing)[which]).sum(1)
+    directions = torch.cat([directions, loose_directions], 1)
+    dispersions = pad(dispersions, (0, 3), value=tissue.loose_dispersion)
+    for change in anatomy.changes:
+        if change.kind == "bundle":
+            share = change.size * extent(change, points, blur)[:, None]
+            shares = torch.cat([shares * (1 - share), share], 1)
+            axis = normalize(like(points, change.axis), dim=0).expand(len(points), 1, 3)
+            directions = torch.cat([directions, axis], 1)
+            dispersions = pad(dispersions, (0, 1), value=float(bundles.dispersion.mean()))
+    return Fibres(
+        shares,
+        directions,
+        dispersions * (0.15 * texture[:, 4:5]).exp(),
+        (tissue.axon_share + packing + 0.035 * texture[:, 5]).clamp(0.1, 0.9),
+    )
+
+
+def extent(change: Change, points: Tensor, blur: float) -> Tensor:
+    """1 in a change's ball and 0 outside it, with a border `blur` mm wide."""
+    return (change.depth(points) / blur + 0.5).clamp(0, 1)
+
+
+def _loose(
+    anatomy: Anatomy, points: Tensor, pial: Tensor, across: Tensor, texture: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Fibres that head for the gyri, that pass under the sulci, and that wander."""
+    first, second = anatomy.courses.values(points).chunk(2, 1)
+    radial = normalize(outward(points) + 0.3 * first)
+    near_cortex = (-pial.clamp_min(0) / 6).exp()[:, None]
+    passing = across - radial * (across * radial).sum(1, keepdim=True)
+    wandering = second - 0.7 * radial * (second * radial).sum(1, keepdim=True)
+    # Each fades where its direction is about to be undefined.
+    strengths = [
+        1.2 + 2 * near_cortex,
+        2.5 * near_cortex * passing.square().sum(1, keepdim=True),
+        wandering.norm(dim=1, keepdim=True).tanh(),
+    ]
+    densities = (
+        anatomy.microstructure.loose_density * torch.cat(strengths, 1) * (0.6 * texture).exp()
+    )
+    return densities, normalize(torch.stack([radial, passing, wandering], 1), dim=-1)
+
+
+def _turned(vectors: Tensor, axis: Tensor, angles: Tensor) -> Tensor:
+    """Rodrigues' formula."""
+    along = axis * (vectors @ axis)[..., None]
+    sideways = torch.linalg.cross(axis.expand_as(vectors), vectors)
+    return along + (vectors - along) * angles.cos()[..., None] + sideways * angles.sin()[..., None]

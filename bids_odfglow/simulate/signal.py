@@ -1,0 +1,72 @@
+"""The diffusion signal of tissue, in units of white matter's b0 signal."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.geometry.harmonics import degrees_and_phases, harmonics
+from bids_odfglow.simulate.tissue import FIBRE_ORDER, Tissue
+from bids_odfglow.simulate.waves import like
+
+FLUID_DIFFUSIVITY = 3.0
+LESION_DIFFUSIVITY = 1.4
+LESION_B0 = 1.9
+GREY_NEURITE_SHARE = 0.3
+
+
+def clean_signal(tissue: Tissue, table: GradientTable) -> Tensor:
+    """The noiseless signal (voxels, volumes). `tissue.image` puts it on the grid.
+
+    White matter follows the standard model (Novikov et al. 2019): the fibres' distribution,
+    convolved with a stick and a zeppelin. The other tissues are isotropic.
+    """
+    fibres = tissue.fibres
+    bvals = np.where(table.weighted, table.bvals, 0) / 1000
+    # A b0's direction is zero. Its kernel is constant, so any unit vector serves.
+    directions = np.where(table.weighted[:, None], table.directions, (0, 0, 1))
+    basis = like(fibres, harmonics(torch.from_numpy(directions), FIBRE_ORDER))
+    signal = fibres.new_empty(len(table), len(fibres))
+    for b in np.unique(bvals).tolist():
+        volumes = torch.from_numpy(np.flatnonzero(bvals == b)).to(fibres.device)
+        isotropic = tissue.shares[:, 1:] @ like(fibres, _isotropic(tissue, b))
+        signal[volumes] = torch.addmm(isotropic, basis[volumes], (fibres * _kernel(tissue, b)).T)
+    return signal.clamp_min_(0).mul_(tissue.gain).T
+
+
+def with_noise(signal: Tensor, snr: float, generator: torch.Generator) -> Tensor:
+    """Rician noise, where `snr` is white matter's b0 signal over the noise of one channel."""
+    real, imaginary = (
+        torch.randn(signal.shape, generator=generator, device=signal.device).div_(snr)
+        for _ in range(2)
+    )
+    return real.add_(signal).hypot_(imaginary)
+
+
+def _kernel(tissue: Tissue, b: float) -> Tensor:
+    """(voxels, 66): 2 pi times the integral of K(t) P_l(t), by the Funk-Hecke theorem."""
+    water, inside = tissue.microstructure, tissue.axon_share[:, None]
+    nodes, weights = (part[16:] for part in np.polynomial.legendre.leggauss(32))
+    legendre = np.polynomial.legendre.legvander(nodes, FIBRE_ORDER)
+    projection = 4 * np.pi * weights[:, None] * legendre[:, degrees_and_phases(FIBRE_ORDER)[0]]
+    squares = like(inside, nodes**2)
+    # Tighter packing hinders the water between axons; the setting holds at half and half.
+    radial = (2 * water.radial_diffusivity * (1 - inside)).clamp_max(water.axial_diffusivity)
+    zeppelin = (-b * (radial + (water.axial_diffusivity - radial) * squares)).exp()
+    stick = (-b * water.axon_diffusivity * squares).exp()
+    return torch.lerp(zeppelin, stick, inside) @ like(inside, projection)
+
+
+def _isotropic(tissue: Tissue, b: float) -> list[float]:
+    """The signals of grey matter (a ball, and sticks in all directions), fluid and lesion."""
+    water = tissue.microstructure
+    root = math.sqrt(b * water.axon_diffusivity)
+    sticks = math.sqrt(math.pi) * math.erf(root) / (2 * root) if b else 1.0
+    ball = math.exp(-b * water.grey_diffusivity)
+    return [
+        water.grey_b0 * (GREY_NEURITE_SHARE * sticks + (1 - GREY_NEURITE_SHARE) * ball),
+        water.fluid_b0 * math.exp(-b * FLUID_DIFFUSIVITY),
+        LESION_B0 * math.exp(-b * LESION_DIFFUSIVITY),
+    ]

@@ -64,22 +64,14 @@ def _sphere_step(
 ) -> tuple[Tensor, Tensor]:
     """Log_x(p) = (p - x cos t) t / sin t, so a step needs only dot products and a weighted sum."""
     cosine = torch.einsum("...s,...ks->...k", mean, points)
-    pulls = weights * _arc_over_sine(cosine)
-    pulled = _combine(pulls, points)
+    limit = 1 - torch.finfo(cosine.dtype).eps
+    angle = cosine.clamp(-limit, limit).acos()
+    pulled = _combine(weights * angle / angle.sin(), points)
     along = (pulled * mean).sum(-1, keepdim=True)
     gradient = pulled - along * mean
     # The Hessian lies between `along` and 1, so this is nearly Newton's step and cannot diverge.
     moved = normalize(mean + gradient / along.clamp_min(2 / 3), dim=-1)
     return moved, gradient.detach().norm(dim=-1)
-
-
-def _arc_over_sine(cosine: Tensor) -> Tensor:
-    """t / sin t from cos t, by its series near t = 0."""
-    gap = 1 - cosine
-    near = gap < torch.finfo(gap.dtype).eps ** 0.25
-    safe = torch.where(near, 0.0, cosine.clamp_min(-1 + 1e-6))
-    series = 1 + gap * (1 / 3 + gap * (2 / 15 + gap * 2 / 35))
-    return torch.where(near, series, safe.acos() * (1 - safe * safe).rsqrt())
 
 
 def _damped_step(

@@ -1,0 +1,108 @@
+"""Voxel grids in scanner space, and the filters that registration runs on them.
+
+Within this package an image is (channels, x, y, z), and positions are (3, ...) in mm.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from bids_odfglow.diffusion.gradients import Floats
+
+
+def transformed(matrix: Floats | Tensor, positions: Tensor) -> Tensor:
+    """Positions (3, ...) under an affine matrix (4, 4)."""
+    rows = torch.as_tensor(matrix[:3]).to(positions)
+    return torch.addmm(rows[:, 3:], rows[:, :3], positions.flatten(1)).view(positions.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A shape (x, y, z) and its voxel-to-scanner affine."""
+
+    shape: tuple[int, ...]
+    affine: Floats
+
+    @classmethod
+    def around(cls, positions: Tensor, spacing: float, margin: int = 2) -> Self:
+        """The RAS grid that holds these positions (3, n), with voxels at multiples of `spacing`."""
+        low = np.floor(positions.amin(1).cpu().numpy() / spacing) - margin
+        high = np.ceil(positions.amax(1).cpu().numpy() / spacing) + margin
+        affine = np.diag([spacing, spacing, spacing, 1.0])
+        affine[:3, 3] = low * spacing
+        return cls(tuple(int(n) for n in high - low + 1), affine)
+
+    @property
+    def spacing(self) -> Floats:
+        return np.asarray(np.linalg.norm(self.affine[:3, :3], axis=0))
+
+    @property
+    def voxel_size(self) -> float:
+        """The side of a cube with a voxel's volume."""
+        return float(np.cbrt(abs(np.linalg.det(self.affine[:3, :3]))))
+
+    @property
+    def length(self) -> float:
+        """The grid's longest side, in mm."""
+        return float((self.spacing * self.shape).max())
+
+    def positions(self, device: torch.device) -> Tensor:
+        """The centre (3, x, y, z) of each voxel."""
+        axes = [torch.arange(n, dtype=torch.float32, device=device) for n in self.shape]
+        return transformed(self.affine, torch.stack(torch.meshgrid(axes, indexing="ij")))
+
+    def coarsened(self, spacing: float) -> "Grid":
+        """The same box with voxels of about this size, but none smaller than now."""
+        shape = np.clip(np.rint(self.spacing * self.shape / spacing), 2, self.shape)
+        step = np.diag([*(self.shape / shape), 1.0])
+        step[:3, 3] = (self.shape / shape - 1) / 2
+        return Grid(tuple(int(n) for n in shape), self.affine @ step)
+
+    def sample(self, image: Tensor, positions: Tensor, *, extend: bool = False) -> Tensor:
+        """Trilinear values (channels, ...). Beyond the grid they are 0, or `extend` its faces."""
+        to_unit_cube = np.diag([*(2 / np.array(self.shape)), 1.0])
+        to_unit_cube[:3, 3] = 1 / np.array(self.shape) - 1
+        unit = transformed((to_unit_cube @ np.linalg.inv(self.affine))[[2, 1, 0, 3]], positions)
+        values = grid_sample(
+            image[None],
+            unit.flatten(1).T[None, None, None],
+            padding_mode="border" if extend else "zeros",
+            align_corners=False,
+        )
+        return values.view(len(image), *positions.shape[1:])
+
+    def blur(self, image: Tensor, sigma: float, onto: "Grid | None" = None) -> Tensor:
+        """The image under a Gaussian of `sigma` mm, on this grid or another of the same box.
+
+        With `sigma` 0 this is linear interpolation.
+        """
+        x, y, z = (
+            _kernel(source, target, sigma / spacing).to(image)
+            for source, target, spacing in zip(
+                self.shape, (onto or self).shape, self.spacing, strict=True
+            )
+        )
+        image = (x @ image.flatten(2)).unflatten(2, image.shape[2:])
+        return y @ image @ z.T
+
+    def gradient(self, image: Tensor) -> Tensor:
+        """Derivatives (3, channels, x, y, z) along the scanner's axes, per mm."""
+        by_voxel = torch.stack(torch.gradient(image, dim=(1, 2, 3)))
+        to_voxel = torch.from_numpy(np.linalg.inv(self.affine)[:3, :3]).to(image)
+        return torch.tensordot(to_voxel.T, by_voxel, 1)
+
+
+def _kernel(source: int, target: int, sigma: float) -> Tensor:
+    """Weights (target, source) along one axis. On a CPU a dense product beats a convolution."""
+    centres = (np.arange(target) + 0.5) * source / target - 0.5
+    distance = np.abs(centres[:, None] - np.arange(source))
+    # Linear interpolation is itself a blur, of about 0.4 voxels.
+    if sigma < 0.4 and (sigma == 0 or source != target):
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 4 * sigma + 1)
+    return torch.from_numpy(weights / weights.sum(1, keepdims=True))

@@ -1,0 +1,40 @@
+"""How well each scan was registered, and which stand out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.registration.anatomy import Anatomy
+
+LEAST_CORRELATION = 0.5
+_DEVIATIONS = 3.5
+"""Robust standard deviations below the median (Iglewicz and Hoaglin 1993)."""
+_LEAST_GAP = 0.05
+"""In a very even cohort, a shortfall smaller than this is many deviations and still harmless."""
+
+
+def covered(anatomy: Anatomy) -> Tensor:
+    return anatomy.brain > 0.5
+
+
+def fa_correlation(moved: Anatomy, template: Anatomy) -> float:
+    """Pearson's correlation of FA over the voxels that both brains hold; 0 if there are none."""
+    both = covered(moved) & covered(template)
+    if both.sum() < 2:
+        return 0.0
+    return torch.stack([moved.fa[both], template.fa[both]]).corrcoef()[0, 1].nan_to_num(0).item()
+
+
+def brain_dice(moved: Anatomy, template: Anatomy) -> float:
+    first, second = covered(moved), covered(template)
+    return (2 * (first & second).sum() / (first.sum() + second.sum())).item()
+
+
+def outlying(correlations: Sequence[float]) -> list[bool]:
+    """Which are low, in themselves or beside the others."""
+    median = np.median(correlations)
+    deviation = 1.4826 * np.median(np.abs(median - np.asarray(correlations)))
+    least = max(LEAST_CORRELATION, median - max(_DEVIATIONS * deviation, _LEAST_GAP))
+    return [bool(correlation < least) for correlation in correlations]

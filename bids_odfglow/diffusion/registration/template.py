@@ -1,0 +1,93 @@
+"""An unbiased template: the brain from which a cohort's warps average to nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.registration.affine import (
+    find_pose,
+    mean_pose,
+    pose_correlation,
+)
+from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.registration.grids import Grid, transformed
+from bids_odfglow.diffusion.registration.nonlinear import SLOPPY_STEPS, STEPS, find_warp
+
+LEAST_STANDARD_CORRELATION = 0.3
+"""Below this, a template is not taken to be aligned with the standard brain."""
+
+_WORKING_VOXELS = 72
+"""The most voxels along a brain while the template's shape is found."""
+_ROUNDS = ((STEPS[0], STEPS[1], 0), STEPS)
+
+
+@dataclass(frozen=True, eq=False)
+class StudyTemplate:
+    anatomy: Anatomy
+    correlation: float
+    """With the standard brain, after the best affine alignment."""
+    in_standard_space: bool
+    """If not, the template has the cohort's mean position and size."""
+
+
+def build_template(
+    scans: Sequence[Callable[[], Anatomy]], standard: Anatomy, *, sloppy: bool = False
+) -> StudyTemplate:
+    """Register to the mean, remove the mean warp, and average again (Guimond et al. 2000).
+
+    Each scan is loaded twice, and only a coarse copy is kept between. The template has cubic voxels
+    of the scans' median volume. It takes the standard brain's coordinates if it aligns with it.
+    """
+    brains, sizes = [], []
+    for load in scans:
+        scan = load()
+        sizes.append(scan.grid.voxel_size)
+        brains.append(scan.coarsened(scan.grid.length / _WORKING_VOXELS))
+    spacing = median(brain.grid.voxel_size for brain in brains)
+    template = max(brains, key=lambda brain: brain.volume)
+    device = template.fa.device
+    for _ in range(1 if sloppy else 2):
+        template, poses = _affine_round(brains, template, spacing)
+
+    positions = template.grid.positions(device)
+    for steps in (SLOPPY_STEPS,) if sloppy else _ROUNDS:
+        warps = [find_warp(b, template, p, steps) for b, p in zip(brains, poses, strict=True)]
+        drift = sum(warp.velocity for warp in warps) / len(warps)
+        warps = [replace(warp, velocity=warp.velocity - drift) for warp in warps]
+        template = _average(template.grid, brains, (warp.forward(positions) for warp in warps))
+
+    pose = find_pose(template, standard)
+    correlation = pose_correlation(template, standard, pose)
+    aligned = correlation >= LEAST_STANDARD_CORRELATION
+    pose = pose if aligned else np.eye(4)
+    extent = transformed(np.linalg.inv(pose), template.brain_positions())
+    grid = Grid.around(extent, round(median(sizes), 2))
+    positions = transformed(pose, grid.positions(device))
+    anatomy = _average(grid, (load() for load in scans), (w.forward(positions) for w in warps))
+    return StudyTemplate(anatomy, correlation, aligned)
+
+
+def _affine_round(
+    brains: list[Anatomy], template: Anatomy, spacing: float
+) -> tuple[Anatomy, list[Floats]]:
+    """The brains' average in their mean pose, and the pose of each from there."""
+    poses = [find_pose(brain, template) for brain in brains]
+    extent = template.brain_positions()
+    mean = mean_pose(poses, extent.mean(1).double().cpu().numpy())
+    poses = [pose @ np.linalg.inv(mean) for pose in poses]
+    # The wide margin lets slabs that cover different parts add up to more than any one.
+    grid = Grid.around(transformed(mean, extent), spacing, margin=4)
+    positions = grid.positions(extent.device)
+    return _average(grid, brains, (transformed(pose, positions) for pose in poses)), poses
+
+
+def _average(grid: Grid, brains: Iterable[Anatomy], positions: Iterable[Tensor]) -> Anatomy:
+    sums, count = torch.zeros(()), 0
+    for brain, where in zip(brains, positions, strict=True):
+        sums, count = sums + brain.grid.sample(brain.masses(), where), count + 1
+    return Anatomy.of_sums(grid, sums, count)

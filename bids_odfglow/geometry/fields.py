@@ -1,0 +1,98 @@
+"""Interpolation and smoothing of images whose values lie on a manifold.
+
+A field is a mask (x, y, z) and the points (voxels, size) of its voxels, in the order of
+`image[mask]`. Each result is the weighted Frechet mean of points within the mask, so it stays on
+the manifold and owes nothing to the background.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import max_pool3d, pad
+
+from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.geometry.means import frechet_mean
+
+FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
+TRUNCATION = 2.5
+"""The Gaussian kernel's reach along each axis, in standard deviations."""
+
+_TILE = 4
+_STEPS = 2
+"""Neighbouring voxels are close, so the mean's first guess is good and each step gains much."""
+
+
+def interpolate(manifold: Manifold, points: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+    """The field (n, size) at voxel positions (n, 3): the mean of 8 corners by trilinear weights.
+
+    A position with no corner in the mask gives NaN.
+    """
+    rows = _rows(mask, (1, 1, 1), (1, 1, 1))
+    corners = _box((2, 2, 2), mask.device)
+    last = torch.tensor(rows.shape, device=mask.device) - 1
+    means = []
+    for block in (positions + 1).split(_block_size(len(corners) * manifold.size, points)):
+        voxels = block.floor().long()[:, None] + corners
+        neighbours = rows[voxels.clamp_min(0).minimum(last).unbind(-1)]
+        weights = (1 - (block[:, None] - voxels).abs()).prod(-1).to(points) * (neighbours >= 0)
+        means.append(_mean(manifold, _gather(points, neighbours), weights))
+    return torch.cat(means)
+
+
+def smooth(manifold: Manifold, points: Tensor, mask: Tensor, fwhm: Sequence[float]) -> Tensor:
+    """Each voxel's mean under a Gaussian kernel of this width, in voxels along each axis.
+
+    The voxels of a small tile share one window of neighbours, which turns the mean's dot products
+    and weighted sums into matrix products.
+    """
+    sigmas = [width / FWHM_PER_SIGMA for width in fwhm]
+    reach = [
+        min(math.floor(TRUNCATION * sigma + 0.5), n - 1)
+        for sigma, n in zip(sigmas, mask.shape, strict=True)
+    ]
+    if not any(reach):
+        return points
+    rows = _rows(mask, reach, [r + _TILE for r in reach])
+    margin = torch.tensor(reach, device=mask.device)
+    tile = _box([_TILE] * 3, mask.device) + margin
+    window = _box([_TILE + 2 * r for r in reach], mask.device)
+    offsets = tile[:, None] - window
+    spread = (offsets / points.new_tensor(sigmas).clamp_min(1e-6)).square().sum(-1)
+    kernel = (-spread / 2).exp() * (offsets.abs() <= margin).all(-1)
+
+    occupied = max_pool3d(mask[None].float(), _TILE, ceil_mode=True)[0]
+    smoothed = torch.empty_like(points)
+    for origins in (_TILE * occupied.nonzero()).split(_block_size(kernel.numel(), points)):
+        targets = rows[(origins[:, None] + tile).unbind(-1)]
+        neighbours = rows[(origins[:, None] + window).unbind(-1)][:, None]
+        present = targets >= 0
+        # Tile voxels outside the mask are dropped below, but must not breed NaN gradients.
+        weights = (kernel * (neighbours >= 0).to(kernel)).add_((~present[..., None]).to(kernel))
+        means = _mean(manifold, _gather(points, neighbours), weights)
+        smoothed[targets[present]] = means[present]
+    return smoothed
+
+
+def _mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
+    return frechet_mean(manifold, points, weights, iterations=_STEPS, tolerance=0.0)
+
+
+def _gather(points: Tensor, rows: Tensor) -> Tensor:
+    return points.index_select(0, rows.clamp_min(0).flatten()).unflatten(0, rows.shape)
+
+
+def _rows(mask: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """Each voxel's row among the points, or -1, on a padded grid."""
+    rows = torch.where(mask, mask.flatten().cumsum(0).view(mask.shape) - 1, -1)
+    return pad(rows, [n for axis in (2, 1, 0) for n in (before[axis], after[axis])], value=-1)
+
+
+def _box(shape: Sequence[int], device: torch.device) -> Tensor:
+    return torch.cartesian_prod(*(torch.arange(n, device=device) for n in shape))
+
+
+def _block_size(values_each: int, like: Tensor) -> int:
+    """As many items as stay in a CPU's cache, or fill a GPU."""
+    return max(1, (2**26 if like.is_cuda else 2**18) // values_each)

@@ -1,0 +1,37 @@
+import numpy as np
+import torch
+
+from bids_odfglow.io.group_records import MANIFOLDS, CommonSpace
+from bids_odfglow.io.images import read_mask
+from bids_odfglow.io.records import Generated
+from bids_odfglow.pipeline.nodes import Context
+from bids_odfglow.pipeline.resources import Resources
+from bids_odfglow.pipeline.runner import running
+from bids_odfglow.pipeline.template import init_template_wf
+from bids_odfglow.settings import Settings
+from tests.brains import phantom
+
+
+def test_the_workflow_hands_on_each_measure_that_a_scan_has(tmp_path):
+    out, work = tmp_path / "out", tmp_path / "work"
+    fits = [phantom(n, 8).written(out, f"0{n}", long=n > 0) for n in (2, 0, 1)]
+    odf = fits[0].reference
+    generated = [Generated(fits[0], odf, odf, odf, (), "pretrained", None, False, 0.5)]
+    settings = Settings(bids_dir=tmp_path, output_dir=out, level="group", nprocs=1, device="cpu")
+    context = Context(out, work, Resources.of(settings))
+    folders = {"folder": out / "group" / "template", "points_folder": work / "points"}
+    workflow = init_template_wf(context, fits, generated, sloppy=True, **folders)
+    with running(settings, context) as runner:
+        (space,) = runner.run(workflow, "Template").of(CommonSpace)
+
+    assert space.smooth_fwhm == 16
+    assert [scan.name.participant for scan in space.normalized] == ["00", "01", "02"]
+    assert [bool(scan.reference) for scan in space.normalized] == [False, True, True]
+    assert [bool(scan.generated) for scan in space.normalized] == [False, False, True]
+    voxels = read_mask(space.coverage.mask).sum()
+    assert voxels > 500
+    for measure, manifold in MANIFOLDS.items():
+        points = torch.from_numpy(np.load(space.normalized[2].points(measure)))
+        assert points.shape == (voxels, manifold.size)
+        assert points.dtype == torch.float32
+        assert points.isfinite().all()

@@ -101,11 +101,12 @@ def _usable(bvals: Floats, vectors: Floats, b0_threshold: float, bvec: Path) -> 
     lengths = np.hypot.reduce(vectors, axis=1)
     pointed = ~(lengths < _NO_LENGTH)
     if (pointed & ~(np.abs(lengths - 1) <= LENGTH_TOLERANCE)).any():
+        found = listed(np.unique(lengths[pointed].round(2)))
         raise InputError(
             bvec,
-            f"weighted volumes have vectors of length {listed(np.unique(lengths[pointed].round(2)))}"
-            ", not 1. If the lengths encode the weighting, multiply each b-value by its vector's "
-            "squared length; in either case, scale the vectors to length 1",
+            f"weighted volumes have vectors of length {found}, and each must be 1. If the lengths "
+            "encode the weighting, multiply each b-value by its vector's squared length; in either "
+            "case, scale the vectors to length 1",
         )
     directions = vectors / np.where(pointed, lengths, 1.0)[:, None]
     kept = pointed | ~weighted

@@ -1,0 +1,140 @@
+"""Whether a gradient table is mirrored or has its axes swapped, judged by the fibres it implies.
+
+Tensors change slowly along a fibre and quickly across it (as in Aganj 2018). With G the structure
+tensor of the tensor field and v the principal direction, v' G v is therefore low. A mirrored or
+swapped table turns v and leaves G as it is, so one fit tells how each of the 24 tables would do.
+"""
+
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool3d
+
+from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.mask import THIN_SLAB
+from bids_odfglow.diffusion.series import Series
+from bids_odfglow.diffusion.tensor import (
+    fit_tensors,
+    fractional_anisotropy,
+    mean_diffusivity,
+    principal_directions,
+)
+from bids_odfglow.geometry.matrices import unpack
+
+# Reversing all three axes changes nothing, so at most one is negated. The first is the identity.
+_SIGNS = ((1, 1, 1), (-1, 1, 1), (1, -1, 1), (1, 1, -1))
+CHANGES = np.array([np.diag(s)[:, o] for o, s in product(permutations(range(3)), _SIGNS)], float)
+
+_WORKING_MM = 2.6
+_BLOCK_MM = 15.0
+_LEAST_BLOCKS = 12
+_CLEAR_GAIN = 0.25
+_CLEAR_Z = 4.5
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """The most coherent table is `change` (3, 3) times each stored vector.
+
+    It is more coherent by the share `gain` of its own coherence, or by `z` standard errors.
+    """
+
+    change: Floats
+    gain: float
+    z: float
+
+    @property
+    def clearly_wrong(self) -> bool:
+        return self.gain > _CLEAR_GAIN and self.z > _CLEAR_Z
+
+    @property
+    def remedy(self) -> str:
+        """The change in words."""
+        old = np.abs(self.change).argmax(1)
+        negated = [axis for axis, row in zip("xyz", self.change, strict=True) if row.sum() < 0]
+        moved = [axis for new, axis in enumerate("xyz") if old[new] != new]
+        steps = {
+            0: [],
+            2: [f"swap {' and '.join(moved)}"],
+            3: [f"reorder x, y, z as {', '.join('xyz'[index] for index in old)}"],
+        }[len(moved)]
+        return ", then ".join([*steps, *(f"negate {axis}" for axis in negated)])
+
+
+def check_gradients(
+    series: Series, mask: Tensor, stored_axes: Floats, volumes: Indices | None = None
+) -> Verdict:
+    """Judge the table of `volumes`, or of all. `stored_axes` takes its file to scanner axes."""
+    volumes = np.arange(len(series.table)) if volumes is None else volumes
+    tensors, inside, linear = _coarse_tensors(series, mask, volumes)
+    anisotropy = fractional_anisotropy(tensors)
+    structure, interior = _structure(tensors, inside, linear)
+    fibres = interior & (anisotropy > 0.2)
+    sizes = torch.from_numpy(np.linalg.norm(linear, axis=0))
+    blocks = (fibres.nonzero() * sizes / _BLOCK_MM).long().unique(dim=0, return_inverse=True)[1]
+    count = len(blocks.unique())
+    if count < _LEAST_BLOCKS:
+        return Verdict(CHANGES[0], 0.0, 0.0)
+
+    axes = torch.from_numpy(stored_axes)
+    along = principal_directions(tensors[fibres]).double() @ axes
+    weights = anisotropy[fibres].double()[:, None, None] ** 2
+    # Centring both leaves nothing for a preferred direction of the voxels or the noise to act on.
+    across = _centred(axes.T @ structure[fibres].double() @ axes, weights)
+    fibre = _centred(along[:, :, None] * along[:, None, :], weights) * weights
+    moments = torch.zeros(count, 3, 3, 3, 3, dtype=torch.float64)
+    moments.index_add_(0, blocks, torch.einsum("nij,nkl->nijkl", across, fibre))
+    coherence = -np.einsum("cik,cjl,bijkl->cb", CHANGES, CHANGES, moments.numpy(), optimize=True)
+
+    totals = coherence.sum(1)
+    best = int(np.argmax(totals >= totals.max() - 1e-9 * abs(totals.max())))
+    gains = coherence[best] - coherence[0]
+    if best == 0 or totals[best] <= 0:
+        return Verdict(CHANGES[0], 0.0, 0.0)
+    z = gains.mean() / gains.std(ddof=1) * count**0.5
+    return Verdict(CHANGES[best], float(gains.sum() / totals[best]), float(z))
+
+
+def _coarse_tensors(
+    series: Series, mask: Tensor, volumes: Indices
+) -> tuple[Tensor, Tensor, Floats]:
+    """Tensors of unit mean diffusivity on voxels merged up to the working size, their mask, and
+    the linear part of their affine."""
+    sizes = np.linalg.norm(series.affine[:3, :3], axis=0)
+    merged = [
+        max(1, int(_WORKING_MM / size)) if length >= 8 * THIN_SLAB else 1
+        for size, length in zip(sizes, mask.shape, strict=True)
+    ]
+
+    def coarse(image: Tensor) -> Tensor:
+        return avg_pool3d(image.permute(2, 1, 0)[None].cpu(), merged[::-1])[0].permute(2, 1, 0)
+
+    inside = coarse(mask.float()) == 1
+    tensors = torch.zeros(*inside.shape, 6)
+    if inside.any():
+        signal = torch.stack([coarse(series.signal[..., index])[inside] for index in volumes])
+        fitted = fit_tensors(signal.T, series.table[volumes])
+        tensors[inside] = fitted / mean_diffusivity(fitted)[:, None]
+    return tensors, inside, series.affine[:3, :3] * merged
+
+
+def _structure(tensors: Tensor, inside: Tensor, linear: Floats) -> tuple[Tensor, Tensor]:
+    """G (x, y, z, 3, 3) in scanner axes with trace 1, and the voxels that have all neighbours."""
+    field, interior = unpack(tensors).flatten(-2), inside.clone()
+    slopes = torch.zeros(*inside.shape, 3, 9)
+    for axis, length in enumerate(inside.shape):
+        if length >= THIN_SLAB:
+            slopes[..., axis, :] = field.roll(-1, axis) - field.roll(1, axis)
+            interior &= inside.roll(-1, axis) & inside.roll(1, axis)
+            interior.index_fill_(axis, torch.tensor([0, length - 1]), False)
+    slopes = torch.from_numpy(np.linalg.inv(linear).T).float() @ slopes
+    structure = slopes @ slopes.mT
+    trace = structure.diagonal(dim1=-2, dim2=-1).sum(-1)
+    return structure / trace.clamp_min(1e-12)[..., None, None], interior
+
+
+def _centred(values: Tensor, weights: Tensor) -> Tensor:
+    return values - (values * weights).sum(0) / weights.sum()

@@ -1,0 +1,74 @@
+"""What an image's JSON sidecars say about its acquisition."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, Self
+
+from bids_odfglow.diffusion.series import PhaseEncoding
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.text import read_json
+
+_NOT_GIVEN = (None, "", "n/a")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Each field's value, with the sidecar that gave it."""
+
+    fields: dict[str, tuple[Any, Path]]
+
+    @classmethod
+    def merged(cls, sidecars: Iterable[Path]) -> Self:
+        """Later sidecars overrule earlier ones, field by field."""
+        given = ((key, value, path) for path in sidecars for key, value in read_json(path).items())
+        return cls({key: (value, path) for key, value, path in given if value not in _NOT_GIVEN})
+
+    def number(self, key: str) -> float | None:
+        if key not in self.fields:
+            return None
+        value, path = self.fields[key]
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not 0 < number < math.inf:
+            raise InputError(path, f"{key} must be a positive number, not {value!r}")
+        return number
+
+    def labels(self, key: str) -> frozenset[str]:
+        """A field that holds one string or a list of them."""
+        value = self.fields[key][0] if key in self.fields else []
+        return frozenset(map(str, value if isinstance(value, list) else [value]))
+
+    def intended_for(self) -> frozenset[str]:
+        """The names, without extensions, of the images that a field map is for."""
+        paths = (PurePosixPath(path.replace("\\", "/")) for path in self.labels("IntendedFor"))
+        return frozenset(path.name.partition(".")[0] for path in paths)
+
+    def phase_encoding(self) -> PhaseEncoding:
+        """Only what is stated: dcm2niix's `Estimated` fields are guesses, and are left alone."""
+        key = next(
+            (k for k in ("PhaseEncodingDirection", "PhaseEncodingAxis") if k in self.fields), ""
+        )
+        if not key:
+            return PhaseEncoding(readout_seconds=self._readout_seconds())
+        value, path = self.fields[key]
+        match = re.fullmatch(r"([ijkxyz])([-+]?)", str(value).strip().lower())
+        if match is None:
+            raise InputError(path, f"{key} must be i, j, k, i-, j- or k-, not {value!r}")
+        sign: Literal[-1, 1] = -1 if match[2] == "-" else 1
+        polarity = sign if key == "PhaseEncodingDirection" else None
+        return PhaseEncoding("ijkxyz".index(match[1]) % 3, polarity, self._readout_seconds())
+
+    def _readout_seconds(self) -> float | None:
+        seconds = self.number("TotalReadoutTime")
+        if seconds is None and {"EffectiveEchoSpacing", "ReconMatrixPE"} <= self.fields.keys():
+            spacing, lines = self.number("EffectiveEchoSpacing"), self.number("ReconMatrixPE")
+            return spacing * (lines - 1) if spacing and lines else None
+        if seconds is not None and seconds > 1:
+            path = self.fields["TotalReadoutTime"][1]
+            raise InputError(path, f"TotalReadoutTime must be in seconds, and {seconds:g} is not")
+        return seconds

@@ -1,0 +1,121 @@
+"""A scan's runs, read into memory in one storage order and on one intensity scale."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.series import Series
+from bids_odfglow.diffusion.storage import Reordering
+from bids_odfglow.diffusion.tensor import tensor_design
+from bids_odfglow.errors import InputError, blaming
+from bids_odfglow.io.gradients import acquired_table, listed, run_table
+from bids_odfglow.io.images import empty_image, read_header, read_volumes
+from bids_odfglow.io.records import Run, Scan
+
+_SAME_SCALE = 0.02
+_B0_BRIGHTNESS = 0.75
+"""A volume with no table is a b0 only if it is at least this share as bright as the brightest."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """Finite signal from 0 up, stored and scaled like the first run. `opposed` is b0s only."""
+
+    runs: tuple[Series, ...]
+    opposed: tuple[Series, ...]
+    source_hashes: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
+    """Read a scan, once its tables show that it can be fitted."""
+    first = scan.runs[0]
+    with blaming(first.bval or first.image):
+        tensor_design(acquired_table(scan, b0_threshold))
+    like, notes = read_header(first.image).affine, list[str]()
+    runs = [_read_run(run, b0_threshold, like, notes) for run in scan.runs]
+    opposed = [_b0s(_read_run(run, b0_threshold, like, notes), run, notes) for run in scan.opposed]
+    hashes = tuple(_content_hash(series) for series in runs)
+    if len(runs) + len(opposed) > 1:
+        _match_intensities([*runs, *opposed], [*scan.runs, *scan.opposed], notes)
+    return Loaded(tuple(runs), tuple(opposed), hashes, tuple(notes))
+
+
+def _read_run(run: Run, b0_threshold: float, like: Floats, notes: list[str]) -> Series:
+    header, usable = read_header(run.image), run_table(run, b0_threshold)
+    reordering = Reordering.between(header.affine, like)
+    signal = empty_image(reordering.shape(header.shape), len(usable.kept))
+    places = dict(zip(usable.kept.tolist(), signal.unbind(-1), strict=True))
+    blank, damaged = [], 0
+    for index, volume in enumerate(read_volumes(run.image)):
+        if index not in places:
+            continue
+        if not volume.sum().isfinite():
+            damaged += int((~volume.isfinite()).sum())
+            volume.nan_to_num_(0.0, 0.0, 0.0)
+        if not places[index].copy_(reordering.values(volume)).clamp_min_(0).sum():
+            blank.append(index)
+    if blank:
+        cause = f"has no signal in volumes {listed(blank)} (from 0)"
+        raise InputError(run.image, f"{cause}; remove them from it and its .bval and .bvec")
+    if damaged:
+        notes.append(f"{run.image.name} has {damaged} values that are not finite, now set to 0.")
+    if len(usable.directionless):
+        notes.append(
+            f"Volumes {listed(usable.directionless)} (from 0) of {run.image.name} were left out: "
+            "they have a b-value but no direction, as trace images do."
+        )
+    affine = reordering.affine(header.affine, header.shape)
+    return Series(signal, affine, usable.table, reordering.encoding(run.encoding))
+
+
+def _b0s(series: Series, run: Run, notes: list[str]) -> Series:
+    chosen = series.table.b0
+    if run.bval is None:
+        brightness = series.signal.mean((0, 1, 2)).numpy()
+        chosen = brightness >= _B0_BRIGHTNESS * brightness.max()
+        if not chosen.all():
+            notes.append(
+                f"{run.image.name} has no .bval, and its volumes {listed(np.flatnonzero(~chosen))} "
+                "(from 0) are too dark to be b0s, so they were left out."
+            )
+    return replace(series, signal=series.signal[..., chosen], table=series.table[chosen])
+
+
+def _match_intensities(series: list[Series], runs: list[Run], notes: list[str]) -> None:
+    """Undo, in place, the gain that a scanner sets anew for each run."""
+    levels = [_head_level(each) for each in series]
+    target = next(filter(None, levels))
+    for each, run, level in zip(series, runs, levels, strict=True):
+        if level is None:
+            notes.append(f"{run.image.name} has no b0 to compare, so its intensity was kept.")
+        elif not math.isclose(level, target, rel_tol=_SAME_SCALE):
+            each.signal.mul_(target / level)
+            notes.append(f"{run.image.name} was scaled by {target / level:.3g} to match in b0.")
+
+
+def _head_level(series: Series) -> float | None:
+    """The median of the mean b0 over the head, wherever in the image that lies."""
+    if not series.table.b0.any():
+        return None
+    b0 = series.signal[..., series.table.b0].mean(-1)
+    return float(b0[b0 >= b0[b0 >= b0.mean()].median() / 2].median())
+
+
+def _content_hash(series: Series) -> str:
+    """Of the voxels alone, so the same whatever the file's name, compression and storage order."""
+    to_ras, digest = Reordering.between(series.affine), hashlib.sha256()
+    for volume in series.signal.unbind(-1):
+        digest.update(_sample(to_ras.values(volume)).numpy().data)
+    return digest.hexdigest()
+
+
+def _sample(volume: Tensor) -> Tensor:
+    """Slices enough to tell scans apart. Adding zero makes the two signed zeros one."""
+    slices = volume.permute(2, 1, 0)[:: 1 + volume.shape[2] // 32]
+    return torch.add(slices, 0.0).contiguous()

@@ -29,3 +29,11 @@ class Series:
     affine: Floats
     table: GradientTable
     encoding: PhaseEncoding = UNKNOWN_ENCODING
+
+    @property
+    def shift_per_hertz(self) -> Floats | None:
+        """How far off-resonance moves the image (3,), in mm along the scanner's axes, if known."""
+        axis, polarity = self.encoding.axis, self.encoding.polarity
+        if axis is None or polarity is None or self.encoding.readout_seconds is None:
+            return None
+        return self.affine[:3, axis] * polarity * self.encoding.readout_seconds

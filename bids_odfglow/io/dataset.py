@@ -87,6 +87,11 @@ class RawDataset(Dataset):
             and self._filter.admits(file.path.relative_to(self.root))
         ]
         for index, image in enumerate(images):
+            owner = image.path.relative_to(self.root).parts[0]
+            if not image.path.name.startswith(f"{owner}_"):
+                raise InputError(
+                    image.path, f"lies in {owner}, but is not named so; move or rename it"
+                )
             for twin in images[:index]:
                 if {**twin.entities, "part": "mag"} == {**image.entities, "part": "mag"}:
                     raise InputError(image.path, f"is the same run as {twin.path.name}; keep one")

@@ -1,0 +1,84 @@
+"""The group level: choose the cohort, bring it into one space, and test every measure."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from bids_odfglow.errors import OdfGlowError
+from bids_odfglow.io.files import replacing
+from bids_odfglow.io.group_records import CommonSpace
+from bids_odfglow.io.group_results import (
+    GroupMeans,
+    GroupResult,
+    OverlapTables,
+    Tested,
+    group_folder,
+)
+from bids_odfglow.io.records import Failure, Fits, Generated, ScanName
+from bids_odfglow.pipeline.group_workflow import init_group_wf, withdraw_stale
+from bids_odfglow.pipeline.runner import Runner
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.cohort import checked_relabellings, choose_cohort, write_cohort
+from bids_odfglow.steps.contrast import read_contrast
+from bids_odfglow.steps.places import check_atlas
+
+
+def check_design(settings: Settings, scans: Iterable[ScanName]) -> None:
+    """Raise whatever the tables and settings alone show to be wrong, before any work is done."""
+    checked_relabellings(settings, *read_contrast(settings, scans))
+    if settings.atlas:
+        check_atlas(settings.atlas)
+
+
+def run_group(
+    runner: Runner,
+    fits: Sequence[Fits],
+    generated: Sequence[Generated] = (),
+    failures: Sequence[Failure] = (),
+) -> GroupResult:
+    """Test the finished participants. Whoever fails here is left out, and the rest go on.
+
+    `failures` are those of earlier levels, which the cohort's table gives as reasons.
+    """
+    settings, context, failed = runner.settings, runner.context, list[Failure]()
+    while True:
+        cohort = choose_cohort(settings, fits, generated, (*failures, *failed))
+        workflow = init_group_wf(settings, context, cohort, f"group_wf{len(failed) or ''}")
+        withdraw_stale(settings, context, workflow)
+        outcome = runner.run(workflow, "Comparing groups")
+        if not outcome.failures:
+            break
+        if len({failure.participant for failure in outcome.failures}) == len(cohort.fits):
+            raise OdfGlowError(outcome.failures[0].reason)
+        failed += outcome.failures
+
+    folder, [space] = group_folder(context.out, settings.group_by), outcome.of(CommonSpace)
+    tested = sorted(outcome.of(Tested), key=lambda each: cohort.measures.index(each.measure))
+    tables = next(iter(outcome.of(OverlapTables)), None)
+    # The next column's cohort may have another template, and these maps must stay readable.
+    _copy(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz")
+    return GroupResult(
+        folder=folder,
+        contrast=cohort.contrast,
+        excluded=cohort.excluded,
+        cohort=write_cohort(cohort, folder),
+        space=space,
+        mask=_copy(space.coverage.mask, folder / "desc-analysis_mask.nii.gz"),
+        tested=tuple(tested),
+        means=tuple(outcome.of(GroupMeans)),
+        iou=tables.iou if tables else None,
+        iou_curve=tables.curve if tables else None,
+        notes=(*cohort.notes, *space.template.notes, *space.coverage.notes, *_unusable(tested)),
+        failures=tuple(failed),
+    )
+
+
+def _copy(source: Path, target: Path) -> Path:
+    with replacing(target) as partial:
+        shutil.copyfile(source, partial)
+    return target
+
+
+def _unusable(tested: Sequence[Tested]) -> Iterator[str]:
+    if counts := [f"{each.left_out} for {each.measure}" for each in tested if each.left_out]:
+        yield f"Voxels left out as constant or not finite: {', '.join(counts)}."

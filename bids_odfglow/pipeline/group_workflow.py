@@ -1,0 +1,114 @@
+"""The workflow from a cohort's fits to its p-maps, mean ODFs and IoU."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nipype import Node, Workflow
+from nipype.interfaces.utility import Merge
+
+from bids_odfglow.geometry.odf import ROOT_SPHERE
+from bids_odfglow.io.group_records import MANIFOLDS
+from bids_odfglow.io.group_results import group_folder
+from bids_odfglow.io.images import read_mask
+from bids_odfglow.io.receipts import Receipt
+from bids_odfglow.pipeline.nodes import Context, Step, step_node
+from bids_odfglow.pipeline.resources import memory_gb_for
+from bids_odfglow.pipeline.template import init_template_wf
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.cohort import Cohort
+from bids_odfglow.steps.compare import CHANCE_RELABELLINGS, compare_groups
+from bids_odfglow.steps.group_means import average_groups
+from bids_odfglow.steps.overlap import tabulate_overlap
+from bids_odfglow.steps.split_half import compare_halves, normalize_halves
+
+_VALUES_A_HALVED_VOXEL = 600
+
+
+def init_group_wf(
+    settings: Settings, context: Context, cohort: Cohort, name: str = "group_wf"
+) -> Workflow:
+    """The template, which columns with the same cohort share, and then this column's steps."""
+    workflow, folder = Workflow(name), group_folder(context.out, settings.group_by)
+    points_folder, kept = context.work / "group" / "points", context.work / "group" / _owner(folder)
+    template_wf = init_template_wf(
+        context,
+        cohort.fits,
+        cohort.generated,
+        folder=context.out / "group" / "template",
+        points_folder=points_folder,
+        smooth_fwhm=settings.smooth_fwhm,
+        sloppy=settings.sloppy,
+    )
+    voxels = int(read_mask(cohort.fits[0].scan.mask).sum())
+
+    def add(step: Callable[..., object], name: str, **options: Any) -> Node:
+        node = step_node(step, context, name=name, **{"owner": _owner(folder), **options})
+        workflow.connect(template_wf, "outputnode.space", node, "space")
+        return node
+
+    def gather(nodes: Sequence[Node], target: Node, field: str) -> None:
+        merge = Node(Merge(len(nodes)), name=field, run_without_submitting=True)
+        for number, node in enumerate(nodes, 1):
+            workflow.connect(node, "result", merge, f"in{number}")
+        workflow.connect(merge, "out", target, field)
+
+    threads = context.resources.threads_for(voxels * len(cohort.fits) * ROOT_SPHERE.size // 4)
+    common = {"contrast": cohort.contrast, "seed": settings.random_seed, "threads": threads}
+    testing = {
+        "permutations": settings.permutations,
+        "mem_gb": memory_gb_for(voxels * CHANCE_RELABELLINGS, copies=2),
+        "gpu": True,
+    }
+    with_iou = "reference" in cohort.measures
+    tests = [
+        add(
+            compare_groups,
+            f"compare_{measure}",
+            measure=measure,
+            atlas=settings.atlas,
+            folder=folder,
+            findings_file=kept / f"{measure}.safetensors" if with_iou else None,
+            **common,
+            **testing,
+        )
+        for measure in cohort.measures
+    ]
+    time = settings.diffusion_time if settings.group_mean == "diffusion" else None
+    for measure in cohort.measures:
+        if MANIFOLDS[measure] == ROOT_SPHERE:
+            means = {"measure": measure, "diffusion_time": time, "folder": folder, **common}
+            add(average_groups, f"average_{measure}", **means)
+    if with_iou:
+        overlap = add(tabulate_overlap, "overlap", seed=settings.random_seed, folder=folder)
+        gather(tests, overlap, "tested")
+    if cohort.split_half:
+        halves = [
+            add(
+                normalize_halves,
+                f"normalize_halves_{fits.scan.name}",
+                owner=fits.scan.name,
+                mem_gb=memory_gb_for(voxels * _VALUES_A_HALVED_VOXEL),
+                fits=fits,
+                folder=points_folder,
+            )
+            for fits in cohort.fits
+        ]
+        compared = add(compare_halves, "compare_halves", folder=kept, **common, **testing)
+        gather(halves, compared, "halves")
+        workflow.connect(compared, "result", overlap, "halves")
+    return workflow
+
+
+def withdraw_stale(settings: Settings, context: Context, workflow: Workflow) -> None:
+    """Delete what earlier runs made of this column by steps that this run does not have."""
+    owner = _owner(group_folder(context.out, settings.group_by))
+    interfaces = (node.interface for node in workflow._get_all_nodes())
+    current = {each.receipt for each in interfaces if isinstance(each, Step)}
+    for path in Receipt(context.out, owner, "").path.parent.glob("*.json"):
+        if (receipt := Receipt(context.out, owner, path.stem)) not in current:
+            receipt.withdraw()
+
+
+def _owner(folder: Path) -> str:
+    return f"group-{folder.name}"

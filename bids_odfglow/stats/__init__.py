@@ -1,0 +1,1 @@
+"""Group statistics on arrays: designs, permutation tests, multiplicity and overlap."""

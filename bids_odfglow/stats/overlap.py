@@ -1,0 +1,92 @@
+"""How far two measures agree on where the groups differ: intersection over union (IoU)."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from torch import Tensor
+
+from bids_odfglow.stats.exchange import Indices
+
+THRESHOLDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
+
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The agreement of a measure with the reference. What is undefined is NaN."""
+
+    iou: float
+    iou_low: float
+    iou_high: float
+    """A 95% interval, from resampling patches of the brain."""
+    chance: float
+    """The mean IoU of the other relabellings in which either measure finds anything."""
+    chance_high: float
+    """Their 95th percentile."""
+    unsupported: float
+    """The share of the measure's significant voxels that are not the reference's."""
+    voxels: int
+    reference_voxels: int
+
+
+def findings(maps: Iterable[Tensor]) -> sparse.csr_array:
+    """The small values of p-maps, one map (voxels,) a relabelling and the observed one first."""
+    rows = [sparse.csr_array(p.where(p < THRESHOLDS[-1], 0).numpy()[None]) for p in maps]
+    return sparse.vstack(rows, format="csr")
+
+
+def overlap(
+    measure: sparse.csr_array,
+    reference: sparse.csr_array,
+    threshold: float,
+    patches: Indices,
+    seed: int = 0,
+) -> Overlap:
+    """Compare two `findings`, made under the same relabellings, at p < threshold.
+
+    `patches` (voxels,) numbers parts of the brain large enough to be nearly independent.
+    """
+    ours, theirs = _below(measure, threshold), _below(reference, threshold)
+    both, either = ours.multiply(theirs), ours + theirs
+    shared, joint, found, expected = (np.diff(s.indptr) for s in (both, either, ours, theirs))
+    null = _ratios(shared[1:], joint[1:])
+
+    count = patches.max() + 1
+    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    by_patch = (np.bincount(patches[s[:1].indices], minlength=count) for s in (both, either))
+    resampled = _ratios(*(draws @ voxels for voxels in by_patch))
+    return Overlap(
+        iou=float(shared[0] / joint[0]) if joint[0] else math.nan,
+        iou_low=_percentile(resampled, 2.5),
+        iou_high=_percentile(resampled, 97.5),
+        chance=float(null.mean()) if len(null) else math.nan,
+        chance_high=_percentile(null, 95),
+        unsupported=float(1 - shared[0] / found[0]) if found[0] else math.nan,
+        voxels=int(found[0]),
+        reference_voxels=int(expected[0]),
+    )
+
+
+def cubes(mask: Tensor, side: int) -> Indices:
+    """Patches for `overlap`: which cube of `side` voxels each mask voxel lies in."""
+    return np.unique(mask.nonzero().numpy() // side, axis=0, return_inverse=True)[1].ravel()
+
+
+def _below(p: sparse.csr_array, threshold: float) -> sparse.csr_array:
+    below = sparse.csr_array((p.data < threshold, p.indices, p.indptr), p.shape, copy=True)
+    below.eliminate_zeros()
+    return below
+
+
+def _ratios(shared: NDArray[np.int64], joint: NDArray[np.int64]) -> NDArray[np.float64]:
+    ratios: NDArray[np.float64] = shared[joint > 0] / joint[joint > 0]
+    return ratios
+
+
+def _percentile(values: NDArray[np.float64], percent: float) -> float:
+    return float(np.percentile(values, percent)) if len(values) else math.nan

@@ -97,7 +97,7 @@ class Bundles:
         start, middle, end = self.points.transpose(1, 0, 2)
         a, b = start - middle, end - middle
         normal = np.cross(b, a)
-        offset = np.cross(normal, _square(b) * a - _square(a) * b) / (2 * _square(normal))
+        offset = np.cross(_square(b) * a - _square(a) * b, normal) / (2 * _square(normal))
         centre, radius = middle + offset, np.sqrt(_square(offset))
         normal = normal / np.sqrt(_square(normal))
         axes = np.stack([-offset / radius, np.cross(normal, -offset / radius), normal], 1)

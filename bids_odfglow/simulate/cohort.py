@@ -14,21 +14,21 @@ from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_json, write_text
 from bids_odfglow.io.gradients import write_table
 from bids_odfglow.io.images import write_image
-from bids_odfglow.simulate.anatomy import Change, common_anatomy, participant_anatomy
+from bids_odfglow.simulate.anatomy import Anatomy, Change, common_anatomy, participant_anatomy
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.simulate.people import Person, draw_people, people_tables
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise
-from bids_odfglow.simulate.tissue import Shape, centred_grid, change_mask, draw_tissue
+from bids_odfglow.simulate.tissue import Shape, Tissue, centred_grid, change_mask, draw_tissue
 
 TRUTH = Path("derivatives/truth")
 WHITE_MATTER_B0 = 1000.0
 
 _SIDECAR = {"PhaseEncodingDirection": "j-", "TotalReadoutTime": 0.05}
 _README = """\
-A cohort simulated by bids-odfglow. No person was scanned.
+A cohort of diffusion MRI phantoms, simulated by bids-odfglow. No person was scanned.
 
-derivatives/truth holds the options that made it, and where males and females differ.
+derivatives/truth holds the options that made it, and masks of where males and females differ.
 """
 
 
@@ -42,17 +42,9 @@ def simulate_cohort(
     change = Change(settings.effect, settings.effect_size)
     _claim(directory, settings, change)
     people = draw_people(settings)
-    for name, text in people_tables(people, settings).items():
-        write_text(directory / name, text)
-    _describe(directory, settings)
-    shape, affine = _grid(settings)
-    common = common_anatomy()
-    masks = {
-        "effect": change_mask(common, change, shape, affine),
-        "brain": draw_tissue(common, shape, affine, device).brain,
-    }
-    for name, mask in masks.items():
-        write_image(directory / TRUTH / f"space-common_desc-{name}_mask.nii.gz", mask, affine)
+    # The README is written last of the common files, which a rerun then leaves as they are.
+    if not (directory / "README").exists():
+        _describe(directory, settings, people, change, device)
     tables = {False: protocol_table(settings.protocol), True: protocol_table("short")}
     for person in tqdm(people, desc="Simulating", unit="scan", disable=None):
         _scan(directory, person, tables[person.short], change, settings, device)
@@ -85,17 +77,41 @@ def _claim(directory: Path, settings: CohortSettings, change: Change) -> None:
     write_json(record, truth)
 
 
-def _describe(directory: Path, settings: CohortSettings) -> None:
+def _describe(
+    directory: Path,
+    settings: CohortSettings,
+    people: list[Person],
+    change: Change,
+    device: torch.device | str,
+) -> None:
+    for name, text in people_tables(people, settings).items():
+        write_text(directory / name, text)
+    _draw_with_truth(common_anatomy(), change, settings, directory / TRUTH / "space-common", device)
     made = {
         "BIDSVersion": "1.10.0",
         "GeneratedBy": [{"Name": "bids-odfglow", "Version": __version__}],
     }
     truth = {"Name": "The truth of a simulated cohort", "DatasetType": "derivative", **made}
     write_json(directory / TRUTH / "dataset_description.json", truth)
-    write_text(directory / "README", _README)
     if settings.layout == "bids":
         raw = {"Name": "A simulated cohort", "DatasetType": "raw", **made}
         write_json(directory / "dataset_description.json", raw)
+    write_text(directory / "README", _README)
+
+
+def _draw_with_truth(
+    anatomy: Anatomy,
+    change: Change,
+    settings: CohortSettings,
+    stem: Path,
+    device: torch.device | str,
+) -> Tissue:
+    shape, affine = _grid(settings)
+    tissue = draw_tissue(anatomy, shape, affine, device)
+    effect = change_mask(anatomy, change, shape, affine)
+    for kind, mask in {"effect": effect, "brain": tissue.brain, "wm": tissue.white_matter}.items():
+        write_image(stem.with_name(f"{stem.name}_desc-{kind}_mask.nii.gz"), mask, affine)
+    return tissue
 
 
 def _grid(settings: CohortSettings) -> tuple[Shape, Floats]:
@@ -129,16 +145,8 @@ def _scan(
     )
     if person.male:
         anatomy = anatomy.planted(change)
-    tissue = draw_tissue(anatomy, shape, affine, device)
-    masks = {
-        "effect": change_mask(anatomy, change, shape, affine),
-        "brain": tissue.brain,
-        "wm": tissue.white_matter,
-    }
-    for kind, mask in masks.items():
-        write_image(
-            directory / TRUTH / name / "dwi" / f"{name}_desc-{kind}_mask.nii.gz", mask, affine
-        )
+    stem = directory / TRUTH / name / "dwi" / name
+    tissue = _draw_with_truth(anatomy, change, settings, stem, device)
     write_table(bval, bvec, table, affine)
     if settings.layout == "hcp":
         write_image(folder / "nodif_brain_mask.nii.gz", tissue.brain, affine)

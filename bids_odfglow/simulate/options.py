@@ -18,6 +18,7 @@ PROTOCOLS = {
     "hcp": "18x0,90x1000,90x2000,90x3000",
 }
 MAX_VOLUMES = 1000
+MIN_B = 100
 MAX_B = 5000
 
 
@@ -76,6 +77,8 @@ def parse_protocol(protocol: str) -> list[tuple[int, int]]:
         )
     if sum(count for count, _ in shells) > MAX_VOLUMES or max(b for _, b in shells) > MAX_B:
         raise SettingsError(f"--protocol may have {MAX_VOLUMES} volumes and b up to {MAX_B}")
+    if any(0 < b < MIN_B for _, b in shells):
+        raise SettingsError(f"--protocol takes b-values in s/mm^2: 0, or at least {MIN_B}")
     if all(b for _, b in shells) or sum(count for count, b in shells if b) < 6:
         raise SettingsError("--protocol needs a b0 and 6 weighted volumes, as in 1x0,6x1000")
     return shells

@@ -95,8 +95,8 @@ def diagonal_bridges(
     mean = frechet_mean(manifold, points, weights)[..., None, :]
     weights, step = weights[..., None], time / steps
     shares = weights / weights.sum(-2, keepdim=True)
-    shape = (samples, *mean.shape[:-2], points.shape[-2], manifold.dim)
-    log_weights = points.new_zeros(shape[:-2])
+    shape = ((samples + 1) // 2, *mean.shape[:-2], points.shape[-2], manifold.dim)
+    log_weights = points.new_zeros(samples, *mean.shape[:-2])
 
     def split(vectors: Tensor) -> tuple[Tensor, Tensor]:
         common = (shares * vectors).sum(-2, keepdim=True)
@@ -108,6 +108,8 @@ def diagonal_bridges(
     for left in range(steps, 0, -1):
         lag, offsets = split(manifold.components(mean, manifold.log(mean, points)))
         shift, jitter = split(antithetic_noise(shape, generator, points) * (step / weights).sqrt())
+        # Paths that differ only in the common shift weigh nearly the same, so their noise cancels.
+        shift, jitter = torch.cat([shift, -shift])[:samples], torch.cat([jitter, jitter])[:samples]
         moves = math.sqrt(1 - 1 / left) * jitter - offsets / left
         log_weights = log_weights - energy(moves)
         if left > 1:

@@ -54,10 +54,15 @@ def guided_bridges(
     x, y = torch.broadcast_tensors(x[..., None, :], y[..., None, :])
     path = [x.expand(*x.shape[:-2], samples, -1)]
     log_weights = x.new_zeros(path[0].shape[:-1])
+    # Growth has a pole at a sphere's antipode, which a step cannot resolve within half its length.
+    floor = -manifold.dim * math.pi / math.sqrt(time / steps)
     for left in range(steps, 0, -1):
         here = path[-1]
         towards = manifold.log(here, y)
-        log_weights = log_weights - volume_growth(manifold, here, towards) / (2 * left)
+        # The trapezoid rule, with the last value standing in for that at T.
+        share = 1 - (left == steps) / 2 + (left == 1) / 2
+        growth = volume_growth(manifold, here, towards).clamp_min(floor)
+        log_weights = log_weights - share * growth / (2 * left)
         # This variance makes each step exact in flat space, and the last one land on y.
         spread = math.sqrt(time / steps * (1 - 1 / left))
         noise = spread * antithetic_noise((samples, manifold.dim), generator, x)

@@ -6,7 +6,9 @@ from functools import cache
 import numpy as np
 import torch
 
+from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
 from bids_odfglow.io.derivatives import MapWriter
@@ -62,12 +64,10 @@ def phantom(seed, voxel_size):
 @cache
 def real(image, volumes=13):
     """The tensors of a scan's first volumes."""
-    from dipy.segment.mask import median_otsu
-
     affine, stem = read_header(image).affine, image.name.removesuffix(".nii.gz")
     table = read_table(image.with_name(f"{stem}.bval"), image.with_name(f"{stem}.bvec"), affine)
     signal = read_image(image)[..., :volumes]
-    mask = torch.from_numpy(median_otsu(signal.mean(-1).numpy(), median_radius=2, numpass=2)[1])
+    mask = brain_mask(Series(signal, affine, table[:volumes]))
     tensors = torch.zeros(*mask.shape, 6)
     tensors[mask] = fit_tensors(signal[mask], table[:volumes])
     return Brain(tensors, mask, affine)

@@ -19,7 +19,7 @@ FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 TRUNCATION = 2.5
 """The Gaussian kernel's reach along each axis, in standard deviations."""
 
-_TILE = 4
+_TILE = 2
 _STEPS = 2
 """Neighbouring voxels are close, so the mean's first guess is good and each step gains much."""
 

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from bids_odfglow.diffusion.registration import quality
-from bids_odfglow.diffusion.registration.anatomy import Anatomy
 from bids_odfglow.diffusion.registration.nonlinear import register
-from bids_odfglow.diffusion.registration.template import LEAST_STANDARD_CORRELATION, build_template
+from bids_odfglow.diffusion.registration.template import build_template
 from bids_odfglow.errors import DataError
 from bids_odfglow.io.group_records import Coverage, Registered, Template
 from bids_odfglow.io.images import read_header, read_image, read_mask, write_image
@@ -35,9 +34,8 @@ def make_template(
     study = build_template(scans, mni_anatomy(device), sloppy=sloppy)
     anatomy, affine = study.anatomy, study.anatomy.grid.affine
     note = (
-        f"The template aligns poorly with MNI152 (correlation {study.correlation:.2f}, and "
-        f"{LEAST_STANDARD_CORRELATION} is needed). Coordinates are those of the cohort's mean "
-        "position in the scanner, and no atlas can be used."
+        f"The template aligns poorly with MNI152 (correlation {study.correlation:.2f}). Its "
+        "coordinates are those of the cohort's mean position in the scanner, and no atlas applies."
     )
     return Template(
         write_image(folder / "desc-template_fa.nii.gz", anatomy.fa, affine),
@@ -55,7 +53,7 @@ def register_scan(
     scan, fixed = scan_anatomy(fits, device), template_anatomy(template, device)
     warp = register(scan, fixed, sloppy=sloppy)
     positions = warp.forward(fixed.grid.positions(device))
-    moved = Anatomy.of_sums(fixed.grid, scan.grid.sample(scan.masses(), positions))
+    moved = scan.resampled(fixed.grid, positions)
     covered, native = quality.covered(moved), read_grid(fits.scan.mask)
 
     def file(ending: str) -> Path:

@@ -14,11 +14,13 @@ from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
 from bids_odfglow.geometry.matrices import rotation
 
-_SEARCH_VOXELS = 14
-_REFINING_VOXELS = (24, 48)
+_OUTLINE_VOXELS, _COARSE_VOXELS, _FINE_VOXELS = 14, 24, 48
 """The number of voxels along the fixed grid at each level."""
+_WINDOW = 3.0
 _PITCHES = (0.0, -0.45, 0.45)
 """Starting nods, in radians: the way in which heads and slabs differ most."""
+_RISES = (0.0, -1.0, 1.0, -1.8, 1.8)
+"""Starting heights of a slab, in units of how much its spread falls short of the brain's."""
 _STEPS = 12
 _STIFFNESS = 0.01
 """How strongly a pose is held to a scaled rotation where a thin slab says too little."""
@@ -26,27 +28,24 @@ _STIFFNESS = 0.01
 
 def find_pose(moving: Anatomy, fixed: Anatomy) -> Floats:
     """Try several starts on coarse grids, and refine the one that ends best."""
-    spacing = max(fixed.grid.length / _SEARCH_VOXELS, fixed.grid.voxel_size)
-    poses = _descend(moving.outline(spacing), fixed.outline(spacing), _starts(moving, fixed))
-    spacing = max(fixed.grid.length / _REFINING_VOXELS[0], fixed.grid.voxel_size)
-    textures = moving.texture(spacing), fixed.texture(spacing)
-    poses = _descend(*textures, _distinct(poses, fixed, spacing))
-    correlation, overlap = _agreement(*textures, poses)
-    # Any two brains correlate well where they barely touch.
-    best = poses[(correlation * overlap.sqrt()).nan_to_num(-1).argmax()]
-    return refine_pose(moving, fixed, best.numpy())
-
-
-def refine_pose(moving: Anatomy, fixed: Anatomy, pose: Floats) -> Floats:
-    spacing = max(fixed.grid.length / _REFINING_VOXELS[1], fixed.grid.voxel_size)
-    poses = torch.from_numpy(pose)[None]
-    return _descend(moving.texture(spacing), fixed.texture(spacing), poses)[0].numpy()
+    spacing = _spacing(fixed, _OUTLINE_VOXELS)
+    starts = _distinct(_starts(moving, fixed), fixed, spacing)
+    poses = _descend(moving.outline(spacing), fixed.outline(spacing), starts)
+    if len(starts) > len(_PITCHES):
+        # A slab's outline says little and may mislead, so its texture gets the starts as well.
+        poses = torch.cat([poses, starts])
+    coarse = _textures(moving, fixed, _COARSE_VOXELS)
+    poses = _descend(*coarse, _distinct(poses, fixed, spacing / 2))
+    correlation, overlap = _agreement(*coarse, poses)
+    # Any two brains correlate well where they barely touch, or where one is shrunk to a few voxels.
+    evidence = correlation * (overlap * poses.det().clamp(0, 1)).sqrt()
+    best = poses[evidence.nan_to_num(-1).argmax()]
+    return _descend(*_textures(moving, fixed, _FINE_VOXELS), best[None])[0].numpy()
 
 
 def pose_correlation(moving: Anatomy, fixed: Anatomy, pose: Floats) -> float:
-    """The correlation of the two brains' coarse texture, where they overlap."""
-    spacing = max(fixed.grid.length / _REFINING_VOXELS[1], fixed.grid.voxel_size)
-    textures = moving.texture(spacing), fixed.texture(spacing)
+    """The correlation of the two brains' texture, where they overlap."""
+    textures = _textures(moving, fixed, _FINE_VOXELS)
     return _agreement(*textures, torch.from_numpy(pose)[None])[0].nan_to_num(0).item()
 
 
@@ -62,18 +61,31 @@ def mean_pose(poses: list[Floats], centre: Floats) -> Floats:
     return mean
 
 
+def _spacing(fixed: Anatomy, voxels: int) -> float:
+    return max(fixed.grid.length / voxels, fixed.grid.voxel_size)
+
+
+def _textures(moving: Anatomy, fixed: Anatomy, voxels: int) -> tuple[Features, Features]:
+    spacing = _spacing(fixed, voxels)
+    return moving.texture(spacing, _WINDOW), fixed.texture(spacing, _WINDOW)
+
+
 def _starts(moving: Anatomy, fixed: Anatomy) -> Tensor:
-    """Poses (starts, 4, 4) that match the brains' widths and, but for a slab's height, centres."""
+    """Poses (starts, 4, 4) that match the brains' centres, but for a slab's height.
+
+    The scale is that of their widths, or 1, since a slab near the vertex is narrow.
+    """
     clouds = [anatomy.brain_positions().double().cpu() for anatomy in (moving, fixed)]
+    centres = [cloud.mean(1) for cloud in clouds]
     spreads = [torch.linalg.eigvalsh(cloud.cov()).sqrt() for cloud in clouds]
-    scale = (spreads[0][1:] / spreads[1][1:]).prod().sqrt()
-    slack = (spreads[0][0] / scale - spreads[1][0]).abs().item()
+    widths = (spreads[0][1:] / spreads[1][1:]).prod().sqrt().item()
     starts = []
-    for pitch, rise in product(_PITCHES, (0.0, -1.2 * slack, 1.2 * slack)):
-        linear = scale * rotation(torch.tensor([0.0, 0.0, pitch], dtype=torch.float64), 3)
+    for scale, rise, pitch in product((widths, 1.0), _RISES, _PITCHES):
+        turn = rotation(torch.tensor([0.0, 0.0, pitch], dtype=torch.float64), 3)
+        slack = spreads[0][0] - scale * spreads[1][0]
         pose = torch.eye(4, dtype=torch.float64)
-        pose[:3, :3] = linear
-        pose[:3, 3] = clouds[0].mean(1) - linear @ clouds[1].mean(1) + rise * pose[:3, 2] / scale
+        pose[:3, :3] = scale * turn
+        pose[:3, 3] = centres[0] - scale * turn @ centres[1] + rise * slack * turn[:, 2]
         starts.append(pose)
     return torch.stack(starts)
 

@@ -16,8 +16,7 @@ LEAST_THICKNESS = 4
 """In voxels, along each axis of a brain mask."""
 
 _TINY = 1e-4
-_WINDOW = 3.0
-"""The standard deviation, in voxels, of the window in which contrast is normalised."""
+_LEAST_WEIGHT = 0.1
 _LEAST_CONTRAST = 0.05
 """In units of FA. Weaker contrast is mostly noise, and is not amplified."""
 
@@ -95,6 +94,10 @@ class Anatomy:
     def brain_positions(self) -> Tensor:
         return self.grid.positions(self.fa.device)[:, self.brain >= self.brain.max() / 2]
 
+    def resampled(self, grid: Grid, positions: Tensor) -> "Anatomy":
+        """On another grid, whose voxels lie at these positions (3, x, y, z) of this brain."""
+        return self.of_sums(grid, self.grid.sample(self.masses(), positions))
+
     def coarsened(self, spacing: float) -> "Anatomy":
         coarse = self.grid.coarsened(spacing)
         if coarse.shape == self.grid.shape:
@@ -108,27 +111,28 @@ class Anatomy:
         blurred = self.grid.blur(maps, 0.6 * spacing, coarse)
         return Features(coarse, blurred[:-1] / blurred[-1].clamp_min(_TINY), blurred[-1])
 
-    def texture(self, spacing: float) -> Features:
+    def texture(self, spacing: float, window: float) -> Features:
         """Contrast within the brain, less its local mean and over its local spread.
 
         Squared differences of these act as a local correlation: they ignore how high FA is in a
-        region, which may differ between groups, and where a mask happens to end.
+        region, which may differ between groups, and where a mask happens to end. `window` is the
+        standard deviation of what counts as local, in units of `spacing`.
         """
         coarse = self.grid.coarsened(spacing)
         maps = torch.cat([self._contrasts() * self.brain, self.brain[None]])
-        blurred = self.grid.blur(maps, 0.5 * spacing, coarse)
+        blurred = self.grid.blur(maps, 0.45 * spacing, coarse)
         weight = blurred[-1:]
         values = blurred[:-1] / weight.clamp_min(_TINY)
-        support = coarse.blur(weight, _WINDOW * spacing).clamp_min(_TINY)
+        support = coarse.blur(weight, window * spacing).clamp_min(_TINY)
 
         def local_mean(image: Tensor) -> Tensor:
-            return coarse.blur(image * weight, _WINDOW * spacing) / support
+            return coarse.blur(image * weight, window * spacing) / support
 
         centred = (values - local_mean(values)) * (weight > _TINY)
         normalised = centred * (local_mean(centred.square()) + _LEAST_CONTRAST**2).rsqrt()
-        return Features(coarse, normalised, (2 * weight[0] - 1).clamp_min(0))
+        return Features(coarse, normalised, weight[0] * (weight[0] > _LEAST_WEIGHT))
 
     def _contrasts(self) -> Tensor:
         """FA, and diffusivity on a like scale, whatever its unit."""
         typical = self.md[self.brain >= self.brain.max() / 2].median().clamp_min(1e-12)
-        return torch.stack([self.fa, (self.md / typical).clamp(0, 3) / 5])
+        return torch.stack([self.fa, (self.md / typical).clamp(0, 3) / 8])

@@ -1,7 +1,7 @@
 """Invertible registration: the flow of a stationary velocity field, then a pose.
 
-This is log-domain demons (Vercauteren et al. 2008) with two savings. The velocity lives on a grid
-half as fine as the images, and forces use the fixed image's gradient alone, which never changes.
+This is log-domain demons with symmetric forces (Vercauteren et al. 2008). The velocity is smooth,
+so it lives on a coarser grid than the images, where its flow costs far less.
 """
 
 import math
@@ -16,17 +16,18 @@ from bids_odfglow.diffusion.registration.affine import find_pose
 from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 
-STEPS = (20, 20, 12)
+STEPS = (15, 20, 20)
 """At voxels 4, 2 and 1 times the fixed grid's."""
-SLOPPY_STEPS = (6, 6, 2)
+SLOPPY_STEPS = (5, 6, 3)
 
 _LEAST_VOXELS = 16
 """A level with fewer along the grid shows no anatomy, and is skipped."""
-_FLUID = 1.5
-_ELASTIC = 1.2
-"""The blur of each step and of the velocity after it, in the level's voxels."""
-_DAMPING = 0.05
-_MOMENTUM = 0.5
+_WINDOW = 1.5
+_KNOT_SPACING = 1.5
+_FLUID = 0.7
+_ELASTIC, _COARSE_ELASTIC = 0.87, 1.3
+"""In the level's voxels: the texture's window, the knots, and the blur of steps and velocity."""
+_GAIN, _DAMPING, _MOMENTUM = 3.0, 1.5, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +40,15 @@ class Warp:
     """(3, x, y, z) on `grid`, in mm."""
 
     def forward(self, positions: Tensor) -> Tensor:
-        return transformed(self.pose, self._flow(self.velocity, positions))
+        return transformed(self.pose, _moved(self.grid, _flow(self.grid, self.velocity), positions))
 
     def inverse(self, positions: Tensor) -> Tensor:
-        target = transformed(np.linalg.inv(self.pose), positions)
-        there, back = (_exponential(self.grid, sign * self.velocity) for sign in (1, -1))
-
-        def move(displacement: Tensor, start: Tensor) -> Tensor:
-            return start + self.grid.sample(displacement, start, extend=True)
-
+        there, back = _flow(self.grid, self.velocity), _flow(self.grid, -self.velocity)
+        first = guess = _moved(self.grid, back, transformed(np.linalg.inv(self.pose), positions))
         # On a grid the opposite flow is only nearly the inverse, so its error is fed back.
-        first = guess = move(back, target)
         for _ in range(2):
-            guess = guess + first - move(back, move(there, guess))
+            guess = guess + first - _moved(self.grid, back, _moved(self.grid, there, guess))
         return guess
-
-    def _flow(self, velocity: Tensor, positions: Tensor) -> Tensor:
-        displacement = _exponential(self.grid, velocity)
-        return positions + self.grid.sample(displacement, positions, extend=True)
 
 
 def register(moving: Anatomy, fixed: Anatomy, *, sloppy: bool = False) -> Warp:
@@ -66,56 +58,46 @@ def register(moving: Anatomy, fixed: Anatomy, *, sloppy: bool = False) -> Warp:
 def find_warp(moving: Anatomy, fixed: Anatomy, pose: Floats, steps: tuple[int, ...]) -> Warp:
     """Deform from coarse to fine, with this many steps at each level."""
     knots = fixed.grid.coarsened(fixed.grid.length)
-    velocity = fixed.fa.new_zeros(3, *knots.shape)
+    warp = Warp(pose, knots, fixed.fa.new_zeros(3, *knots.shape))
     scale = float(np.cbrt(np.linalg.det(pose)))
     for level, count in zip(reversed(range(len(steps))), steps, strict=True):
         spacing = fixed.grid.voxel_size * 2**level
         if not count or (level and fixed.grid.length / spacing < _LEAST_VOXELS):
             continue
-        coarser, knots = knots, fixed.grid.coarsened(2 * spacing)
-        start = Warp(pose, knots, coarser.blur(velocity, 0, knots))
-        velocity = _deform(moving.texture(scale * spacing), fixed.texture(spacing), start, count)
-    return Warp(pose, knots, velocity)
+        knots = fixed.grid.coarsened(_KNOT_SPACING * spacing)
+        warp = Warp(pose, knots, warp.grid.blur(warp.velocity, 0, knots))
+        textures = moving.texture(scale * spacing, _WINDOW), fixed.texture(spacing, _WINDOW)
+        warp = _deform(*textures, warp, count, _COARSE_ELASTIC if level else _ELASTIC)
+    return warp
 
 
-def _deform(moving: Features, fixed: Features, start: Warp, steps: int) -> Tensor:
-    """The velocity after these steps."""
+def _deform(moving: Features, fixed: Features, start: Warp, steps: int, elastic: float) -> Warp:
+    """Damped Gauss-Newton steps on sum w |moving(warp x) - fixed(x)|^2, each knot on its own."""
     grid, knots, velocity = fixed.grid, start.grid, start.velocity
-    spacing = grid.voxel_size
-    used = (fixed.weight > 0).flatten().nonzero()[:, 0]
-
-    def within(image: Tensor) -> Tensor:
-        return image.flatten(-3).index_select(-1, used)
-
-    def pooled(values: Tensor) -> Tensor:
-        image = values.new_zeros(len(values), fixed.weight.numel()).index_copy_(1, used, values)
-        return grid.blur(image.unflatten(1, grid.shape), _FLUID * spacing, knots)
-
-    positions, target, trust = map(
-        within, (grid.positions(used.device), fixed.values, fixed.weight)
-    )
-    slopes = spacing * within(grid.gradient(fixed.values))
-    curvature = pooled(trust * slopes.square().sum((0, 1))[None]) + _DAMPING
+    spacing, positions = grid.voxel_size, grid.positions(velocity.device)
     change = torch.zeros_like(velocity)
     for _ in range(steps):
-        displacement = within(knots.blur(_exponential(knots, velocity), 0, grid))
+        displacement = knots.blur(_flow(knots, velocity), 0, grid)
         values, weight = moving.at(transformed(start.pose, positions + displacement))
-        force = pooled((slopes * (weight * trust * (target - values))).sum(1))
-        change = _MOMENTUM * change + _GAIN * spacing * force / curvature
-        velocity = knots.blur(velocity + change, _ELASTIC * spacing)
-    return velocity
+        weight = weight * fixed.weight
+        slopes = grid.gradient((values + fixed.values) * (spacing / 2))
+        force = (slopes * (fixed.values - values)).sum(1)
+        terms = torch.cat([force, slopes.square().sum((0, 1))[None]]) * weight
+        force, curvature = grid.blur(terms, _FLUID * spacing, knots).split(3)
+        change = _MOMENTUM * change + _GAIN * spacing * force / (curvature + _DAMPING)
+        velocity = knots.blur(velocity + change, elastic * spacing)
+    return Warp(start.pose, knots, velocity)
 
 
-_GAIN = 1.0
-
-
-def _exponential(grid: Grid, velocity: Tensor) -> Tensor:
-    """The displacement after flowing for unit time, by scaling and squaring (Arsigny 2006)."""
+def _flow(grid: Grid, velocity: Tensor) -> Tensor:
+    """The displacement after unit time, by scaling and squaring (Arsigny et al. 2006)."""
     longest = velocity.abs().max().item() / grid.spacing.min()
-    squarings = math.ceil(math.log2(max(4 * longest, 1)))
+    squarings = math.ceil(math.log2(max(8 * longest, 1)))
     positions, displacement = grid.positions(velocity.device), velocity / 2**squarings
     for _ in range(squarings):
-        displacement = displacement + grid.sample(
-            displacement, positions + displacement, extend=True
-        )
+        displacement = _moved(grid, displacement, positions + displacement) - positions
     return displacement
+
+
+def _moved(grid: Grid, displacement: Tensor, positions: Tensor) -> Tensor:
+    return positions + grid.sample(displacement, positions, extend=True)

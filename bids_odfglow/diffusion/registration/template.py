@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.registration.affine import (
-    find_pose,
-    mean_pose,
-    pose_correlation,
-)
+from bids_odfglow.diffusion.registration.affine import find_pose, mean_pose, pose_correlation
 from bids_odfglow.diffusion.registration.anatomy import Anatomy
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.nonlinear import SLOPPY_STEPS, STEPS, find_warp
+from bids_odfglow.diffusion.registration.quality import brain_dice
 
-LEAST_STANDARD_CORRELATION = 0.3
-"""Below this, a template is not taken to be aligned with the standard brain."""
+_LEAST_CORRELATION = 0.6
+"""With the standard brain, for a template to count as aligned. A misplaced slab can reach 0.58."""
+_LEAST_WHOLE_CORRELATION, _LEAST_WHOLE_DICE = 0.4, 0.85
+"""Less will do where the outlines match as well. A brain back to front reaches 0.36."""
 
 _WORKING_VOXELS = 72
 """The most voxels along a brain while the template's shape is found."""
@@ -61,15 +60,23 @@ def build_template(
         warps = [replace(warp, velocity=warp.velocity - drift) for warp in warps]
         template = _average(template.grid, brains, (warp.forward(positions) for warp in warps))
 
-    pose = find_pose(template, standard)
-    correlation = pose_correlation(template, standard, pose)
-    aligned = correlation >= LEAST_STANDARD_CORRELATION
+    pose, correlation, aligned = _align(template, standard)
     pose = pose if aligned else np.eye(4)
     extent = transformed(np.linalg.inv(pose), template.brain_positions())
     grid = Grid.around(extent, round(median(sizes), 2))
     positions = transformed(pose, grid.positions(device))
     anatomy = _average(grid, (load() for load in scans), (w.forward(positions) for w in warps))
     return StudyTemplate(anatomy, correlation, aligned)
+
+
+def _align(template: Anatomy, standard: Anatomy) -> tuple[Floats, float, bool]:
+    """The best pose, its correlation, and whether to believe it."""
+    pose = find_pose(template, standard)
+    correlation = pose_correlation(template, standard, pose)
+    positions = transformed(pose, standard.grid.positions(standard.fa.device))
+    whole = brain_dice(template.resampled(standard.grid, positions), standard) >= _LEAST_WHOLE_DICE
+    least = _LEAST_WHOLE_CORRELATION if whole else _LEAST_CORRELATION
+    return pose, correlation, correlation >= least
 
 
 def _affine_round(

@@ -66,11 +66,12 @@ class Bundles:
         local = torch.addmm(
             frames[..., 3].T.flatten(), points, frames[..., :3].permute(2, 1, 0).flatten(1)
         )
-        along, out, side, sizes, _ = _section(*local.chunk(3, 1), arcs)
+        x, y, side = local.chunk(3, 1)
+        along, out, sizes = _section(x, y, arcs)
         level = torch.hypot(out.div_(sizes[0]), side / sizes[1])
         border = (1 - level).mul_(torch.minimum(*sizes)).div_(blur).add_(0.5).clamp_(0, 1)
         ends = (1.1 - along.abs_()).mul_(4).clamp_(0, 1)
-        # A bundle is densest along its core, and thins as it fans out.
+        # A bundle is densest along its core.
         return border.mul_(ends).mul_(level.square_().mul_(-0.6).add_(1).clamp_min_(0.2))
 
     def directions(self, points: Tensor, which: Tensor) -> Tensor:
@@ -81,19 +82,22 @@ class Bundles:
         frames, arcs = (like(points, part) for part in self._arcs())
         frames, arcs = frames[which], arcs[:, which]
         axes = frames[..., :3]
-        x, y, z = ((axes * points[:, None, None]).sum(-1) + frames[..., 3]).unbind(-1)
-        along, out, side, _, growth = _section(x, y, z, arcs)
+        x, y, side = ((axes * points[:, None, None]).sum(-1) + frames[..., 3]).unbind(-1)
+        along, out, _ = _section(x, y, arcs)
         radius = torch.hypot(x, y).clamp_min(1e-3)
         per_mm = 1 / (arcs[2] * radius)
         fan_out, fan_side = (
             offset * (slope + 2 * bend * along) * per_mm
-            for offset, (slope, bend) in zip((out, side), growth, strict=True)
+            for offset, (_, slope, bend) in ((out, arcs[3:6]), (side, arcs[6:]))
         )
         local = torch.stack([(fan_out * x - y) / radius, (fan_out * y + x) / radius, fan_side], -1)
         return normalize((local[..., None] * axes).sum(-2), dim=-1)
 
     def _arcs(self) -> tuple[Floats, Floats]:
-        """Maps (bundles, 3, 4) to each circle's own axes, and its parameters (9, bundles)."""
+        """Maps (bundles, 3, 4) to each circle's own axes, and its parameters (9, bundles).
+
+        They are the radius, the arc's middle and half angle, and a quadratic for each log size.
+        """
         start, middle, end = self.points.transpose(1, 0, 2)
         a, b = start - middle, end - middle
         normal = np.cross(b, a)
@@ -110,15 +114,13 @@ class Bundles:
         return frames, np.concatenate([spans, *growth])
 
 
-def _section(
-    x: Tensor, y: Tensor, z: Tensor, arcs: Tensor
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor], list[tuple[Tensor, Tensor]]]:
-    """The place along an arc (-1 to 1), the offsets from it, its sizes there, and their growth."""
+def _section(x: Tensor, y: Tensor, arcs: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The place along an arc (-1 to 1), the offset outwards from it, and its two sizes there."""
     radius, middle, half_angle = arcs[:3]
     along = torch.atan2(y, x).sub_(middle).div_(half_angle).clamp_(-1.2, 1.2)
     logs = (arcs[3:6], arcs[6:])
     sizes = [(along * bend).add_(slope).mul_(along).add_(at).exp_() for at, slope, bend in logs]
-    return along, torch.hypot(x, y).sub_(radius), z, sizes, [(log[1], log[2]) for log in logs]
+    return along, torch.hypot(x, y).sub_(radius), sizes
 
 
 def _square(vectors: Floats) -> Floats:

@@ -100,5 +100,5 @@ def _loose(
 def _turned(vectors: Tensor, axis: Tensor, angles: Tensor) -> Tensor:
     """Rodrigues' formula."""
     along = axis * (vectors @ axis)[..., None]
-    sideways = torch.linalg.cross(axis.expand_as(vectors), vectors)
+    sideways: Tensor = torch.linalg.cross(axis.expand_as(vectors), vectors)
     return along + (vectors - along) * angles.cos()[..., None] + sideways * angles.sin()[..., None]

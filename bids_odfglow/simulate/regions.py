@@ -94,4 +94,4 @@ def _depth_in(points: Tensor, ellipsoids: object) -> Tensor:
     x, y, z = points.T.contiguous()
     squares = ((torch.stack([x.abs(), y, z])[:, None] - centres) / radii).square_().add_(1e-9)
     level = squares.sum(0).sqrt_()
-    return (level * (1 - level) * (squares / radii**2).sum(0).rsqrt_()).T
+    return torch.rsqrt((squares / radii**2).sum(0)).mul_(level * (1 - level)).T

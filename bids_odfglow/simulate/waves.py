@@ -40,7 +40,8 @@ class Waves:
     def gradients(self, points: Tensor) -> Tensor:
         """Its derivatives (points, channels, 3)."""
         slopes = -np.sqrt(2 / WAVES) * self.amplitudes[:, :, None] * self.vectors[:, None]
-        return (self._angles(points).sin_() @ like(points, slopes).flatten(1)).unflatten(1, (-1, 3))
+        flat = self._angles(points).sin_() @ like(points, slopes).flatten(1)
+        return flat.view(len(points), *slopes.shape[1:])
 
     def _angles(self, points: Tensor) -> Tensor:
         return torch.addmm(like(points, self.phases), points, like(points, self.vectors).T)

@@ -80,6 +80,16 @@ def distorted(series, hertz):
     return replace(series, signal=torch.from_numpy(np.diff(totals, axis=1).clip(0)).float())
 
 
+def bumpy_field(series, peak_hertz=120.0):
+    """Off-resonance (x, y, z) as above the sinuses and the two ear canals."""
+    points = centred_points(series.signal.shape[:3], series.affine)
+    bumps = [((0, 55, -20), 22, 1.0), ((55, -5, -35), 18, -0.7), ((-55, -5, -35), 18, -0.6)]
+    return peak_hertz * sum(
+        height * np.exp(-((points - centre) ** 2).sum(-1) / (2 * width**2))
+        for centre, width, height in bumps
+    )
+
+
 def noisy(series, snr=30.0, seed=0):
     signal = with_noise(series.signal.contiguous(), snr, torch.Generator().manual_seed(seed))
     return replace(series, signal=signal)

@@ -8,7 +8,7 @@ import torch
 
 from bids_odfglow.diffusion.correction import dropout, results
 from bids_odfglow.diffusion.correction.contrasts import Picture, register
-from bids_odfglow.diffusion.correction.head import Head
+from bids_odfglow.diffusion.correction.head import MIN_POINTS, Head
 from bids_odfglow.diffusion.correction.resampling import resample
 from bids_odfglow.diffusion.correction.results import Confounds, Corrected
 from bids_odfglow.diffusion.correction.stack import Stack
@@ -19,8 +19,6 @@ from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.series import Series
 
 MIN_SLICES = 8
-_MIN_POINTS = 500
-_BETWEEN_RUNS_MM = 14.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +108,7 @@ def why_unregistrable(runs: Sequence[Series]) -> str | None:
 
 
 def _why_empty(head: Head) -> str | None:
-    return "too few voxels hold signal to register" if len(head.points) < _MIN_POINTS else None
+    return "too few voxels hold signal to register" if len(head.points) < MIN_POINTS else None
 
 
 def _stack(runs: Sequence[Series], device: torch.device) -> tuple[list[Stack], Head]:
@@ -125,7 +123,7 @@ def _place(stacks: list[Stack], head: Head) -> list[Warps]:
     placed = [Warps.at(stacks[0], np.eye(4))]
     for stack, picture in zip(stacks[1:], moving, strict=True):
         same = bool(stack.series.table.b0.any() and stacks[0].series.table.b0.any())
-        placed.append(Warps.at(stack, register(fixed, picture, head, same, _BETWEEN_RUNS_MM)))
+        placed.append(Warps.at(stack, register(fixed, picture, head, same)))
     return placed
 
 
@@ -151,7 +149,7 @@ def _align_shells(shells: list[Shell], head: Head) -> None:
     for shell in shells[1:]:
         bval, fixed = min(done, key=lambda entry: abs(entry[0] ** 0.5 - shell.bval**0.5))
         same, moving = abs(bval - shell.bval) <= 0.05 * bval, _mean(shell, head)
-        pose = register(fixed, moving, head, same, head.coarse_mm)
+        pose = register(fixed, moving, head, same)
         shell.move(rigid_parameters(pose))
         if not same:
             done.append((shell.bval, moving.moved(pose)))

@@ -4,26 +4,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
-from bids_odfglow.diffusion.correction.head import Head, sandwich
+from bids_odfglow.diffusion.correction.head import MIN_POINTS, Head, sandwich
 from bids_odfglow.diffusion.correction.sampling import Grid, blurred, transformed, trilinear
 from bids_odfglow.diffusion.correction.warps import (
-    RIGID,
     rigid,
     rigid_derivatives,
     rigid_parameters,
     rigid_size,
-    terms,
 )
-from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.gradients import Floats, GradientTable
+from bids_odfglow.diffusion.mask import brain_mask
+from bids_odfglow.diffusion.series import Series
 
-_KNOTS = 7
+_DEPTH_MM = 12.0
+_SHADING_MM = 10.0
+_LOG_BRIGHTNESS_KNOTS = (0.0, 0.2, 0.4)
+_B0_AND_WEIGHTED = GradientTable(np.array([0.0, 1000.0]), np.array([[0.0, 0, 0], [1, 0, 0]]))
 
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """An image (x, y, z), and a weight between 0 and 1 for where it was measured."""
+    """An image (..., x, y, z), and a weight between 0 and 1 for where it was measured."""
 
     values: Tensor
     measured: Tensor
@@ -33,84 +37,95 @@ class Picture:
         """The picture that `register` would find in place, if it found this one at `pose`."""
         return replace(self, grid=Grid(self.grid.shape, np.linalg.inv(pose) @ self.grid.affine))
 
-    def at(self, points: Tensor, sigma_mm: float) -> Tensor:
-        return _read(blurred(self.values, self.grid, sigma_mm)[None], self.grid, points)[0]
+    def blurred(self, sigma_mm: float) -> "Picture":
+        return replace(self, values=blurred(self.values, self.grid, sigma_mm))
+
+    def at(self, points: Tensor) -> Tensor:
+        """(channels, points)."""
+        images = self.values.reshape(-1, *self.grid.shape)
+        return trilinear(images, self.grid.voxels(points).expand(len(images), -1, -1))
 
     def weight(self, points: Tensor) -> Tensor:
-        measured = _read(self.measured[None], self.grid, points)[0]
-        return measured**4 * self.grid.inside(self.grid.voxels(points))
+        voxels = self.grid.voxels(points)
+        return trilinear(self.measured[None], voxels[None])[0] ** 4 * self.grid.inside(voxels)
 
 
-def register(
-    fixed: Picture, moving: Picture, head: Head, same_contrast: bool, reach_mm: float
-) -> Floats:
-    """The pose (4, 4) that takes points of `fixed` to those of `moving`.
+def register(fixed: Picture, moving: Picture, head: Head, same_contrast: bool) -> Floats:
+    """The pose (4, 4) that takes points of `fixed` to those of `moving`, if it is measurable.
 
-    It leaves the least of `moving` unexplained by a regression on `fixed`, and is the identity
-    unless it is measurable. `reach_mm` is the widest blur, about half the distance it can bridge.
+    Whole heads are matched first, which bridges some 25 mm. But the fluid around the brain shows
+    in a b0 only, and is thicker on top, so outlines leave two contrasts a millimetre apart. These
+    are then matched by the detail well inside the brain: sulci and ventricles.
     """
-    pose, error = np.eye(4), np.zeros(RIGID)
-    levels = max(int(np.log2(reach_mm / head.fine_mm) + 0.5), 0)
-    for level in range(levels, -1, -1):
-        sigma_mm = 0.8 * head.fine_mm * 2**level
-        points = head.points[: 4000 if level else 2 * head.count]
-        regressors = _regressors(fixed, points, sigma_mm, same_contrast)
-        pose, error = _descend(regressors, fixed.weight(points), points, moving, sigma_mm, pose)
-    moved = head.measurable(rigid_size(rigid_parameters(pose)), rigid_size(error))
+    pose = np.eye(4)
+    for sigma_mm in (12.0, 6.0):
+        pair = fixed.blurred(sigma_mm), moving.blurred(sigma_mm)
+        pose, _ = _descend(*pair, head.points[:3000], pose, sigma_mm)
+    points = head.points if same_contrast else _inner_points(fixed, moving.moved(pose), head)
+    for sigma_mm, count in (
+        (1.6 * head.fine_mm, head.count // 2),
+        (0.8 * head.fine_mm, head.count),
+    ):
+        if same_contrast:
+            pair = fixed.blurred(sigma_mm), moving.blurred(sigma_mm)
+        else:
+            pair = _detail(fixed, sigma_mm, _LOG_BRIGHTNESS_KNOTS), _detail(moving, sigma_mm, ())
+        pose, errors = _descend(*pair, points[:count], pose, sigma_mm)
+    moved = head.measurable(rigid_size(rigid_parameters(pose)), rigid_size(errors))
     return pose if moved else np.eye(4)
 
 
-def _regressors(fixed: Picture, points: Tensor, sigma_mm: float, same_contrast: bool) -> Tensor:
-    """Functions (points, regressors) of an image that have no direction, so cannot mimic a shift.
+def _inner_points(fixed: Picture, moving: Picture, head: Head) -> Tensor:
+    grid = fixed.grid
+    other = moving.at(grid.points(head.points.device).flatten(0, 2)).view(grid.shape)
+    images = sorted([fixed.values.cpu(), other.cpu()], key=lambda image: -image.mean().item())
+    brain = brain_mask(Series(torch.stack(images, -1), grid.affine, _B0_AND_WEIGHTED))
+    depths = other.new_tensor(ndimage.distance_transform_edt(brain.numpy(), sampling=grid.spacing))
+    depths = replace(fixed, values=depths).at(head.points)[0]
+    inner = head.points[depths > min(_DEPTH_MM, depths.max().item() / 3)]
+    return inner if len(inner) >= MIN_POINTS else head.points
 
-    Across contrasts, one intensity can mean two things: a b0 is as grey in the cortex as halfway
-    from fluid to skull. How a point differs from its surroundings tells them apart.
+
+def _detail(picture: Picture, sigma_mm: float, knots: tuple[float, ...]) -> Picture:
+    """The band-passed logarithm, which is free of the coil's shading, and ramps of it.
+
+    The ramps let a regression turn from grey matter, bright in both contrasts, to fluid, which is
+    brighter still in a b0 and dark under weighting.
     """
-    value = fixed.at(points, sigma_mm)
-    scale = value.abs().mean() + 1e-20
-    near, far = (fixed.at(points, k * sigma_mm) / scale for k in (1.7, 3.5))
-    value = value / scale
-    context = torch.stack([torch.ones_like(value), near - value, far - value], -1)
-    if same_contrast:
-        return torch.cat([context[:, :2], value[:, None]], 1)
-    knots = value.quantile(torch.linspace(0, 0.95, _KNOTS).to(value))
-    ramps = torch.cat([context[:, :1], (value[:, None] - knots).clamp_min(0)], 1)
-    shading = value[:, None] * terms(points)[:, 1:]
-    return torch.cat([(ramps[:, :, None] * context[:, None]).flatten(1), shading], 1)
+    log = (picture.values.clamp_min(0) + 0.5 * picture.values.abs().mean() + 1e-20).log()
+    relative = log - blurred(log, picture.grid, _SHADING_MM)
+    channels = torch.stack([log, *((relative - knot).clamp_min(0) for knot in knots)])
+    channels -= blurred(channels, picture.grid, 1.5 * sigma_mm)
+    return replace(picture, values=channels).blurred(sigma_mm)
 
 
 def _descend(
-    regressors: Tensor, weight: Tensor, points: Tensor, moving: Picture, sigma: float, pose: Floats
+    fixed: Picture, moving: Picture, points: Tensor, pose: Floats, sigma_mm: float
 ) -> tuple[Floats, Floats]:
-    """Robust Gauss-Newton steps; the pose reached, and its parameters' standard errors."""
-    image = blurred(moving.values, moving.grid, sigma)
-    images = torch.stack([image, *torch.gradient(image)]) / (image.abs().mean() + 1e-20)
-    to_voxels = np.linalg.inv(moving.grid.affine[:3, :3])
-    regressors, robust = regressors.double(), torch.ones_like(weight)
-    for _ in range(15):
+    """Robust Gauss-Newton steps on what a regression on `fixed` leaves of `moving`.
+
+    Derivatives are the fit's: those of `moving` hold noise, which would shorten every step.
+    Returns the pose, and its parameters' standard errors.
+    """
+    regressors = torch.cat([fixed.at(points), torch.ones_like(points.T[:1])]).double()
+    offsets = torch.eye(3).to(points) * fixed.grid.voxel_mm / 2
+    gradients = torch.stack([fixed.at(points + o) - fixed.at(points - o) for o in offsets], -1)
+    gradients /= fixed.grid.voxel_mm
+    measured, robust = fixed.weight(points), torch.ones_like(points[:, 0])
+    for _ in range(20):
         seen = transformed(points, pose)
-        values = _read(images, moving.grid, seen).T
-        gradients = values[:, 1:] @ values.new_tensor(to_voxels @ pose[:3, :3])
-        columns = torch.cat([rigid_derivatives(points, gradients), values[:, :1]], 1).double()
-        weights = (weight * moving.weight(seen) * robust)[:, None]
+        values, weights = moving.at(seen)[0].double(), measured * moving.weight(seen) * robust
         weighted = regressors * weights
-        columns -= regressors @ (_inverse(weighted.T @ regressors) @ (weighted.T @ columns))
-        derivatives, residuals = columns[:, :RIGID], columns[:, RIGID].float()
-        weighted = (derivatives * weights).float()
-        inverse = _inverse(weighted.T.double() @ derivatives).cpu().numpy()
-        step = -inverse @ (residuals @ weighted).cpu().numpy()
-        pose = pose @ rigid(step)
-        robust = 1 / (1 + (residuals / (4 * residuals.abs().median() + 1e-6)) ** 2)
-        if rigid_size(step) < 0.003 * sigma:
+        fit = torch.linalg.pinv(weighted @ regressors.T, hermitian=True) @ (weighted @ values)
+        residuals = (values - fit @ regressors).float()
+        scale = 4 * residuals.abs().median() + 1e-3 * values.std().float() + 1e-20
+        residuals /= scale
+        derivatives = rigid_derivatives(points, torch.tensordot(fit[:-1].float(), gradients, 1))
+        weighted = derivatives.div_(scale) * weights[:, None]
+        inverse = np.linalg.inv((weighted.T @ derivatives).double().cpu().numpy() + np.eye(6) / 1e4)
+        step = -0.8 * inverse @ (residuals @ weighted).cpu().numpy()
+        pose = pose @ rigid(step / max(1, 2 * rigid_size(step).item() / sigma_mm))
+        robust = 1 / (1 + residuals.square())
+        if rigid_size(step) < 0.01 * sigma_mm:
             break
     return pose, np.sqrt(sandwich(points, weighted, residuals, inverse))
-
-
-def _inverse(normal: Tensor) -> Tensor:
-    ridge = 1e-8 * normal.diagonal().mean() + 1e-12
-    inverse: Tensor = torch.linalg.inv(normal + ridge * torch.eye(len(normal)).to(normal))
-    return inverse
-
-
-def _read(images: Tensor, grid: Grid, points: Tensor) -> Tensor:
-    return trilinear(images, grid.voxels(points).expand(len(images), -1, -1))

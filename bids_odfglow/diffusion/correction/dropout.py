@@ -61,24 +61,26 @@ class _Survey:
         weights = (1 - 3 * (position - slices).abs_()).clamp_min_(0).mul_(self.weights)
         index = slices.long()
 
-        def losses_against(predicted: Tensor) -> Floats:
+        def losses_against(predicted: Tensor, deviations: float) -> Floats:
             weighted = weights * predicted
             kept, expected = (
                 torch.zeros(len(index), count).scatter_add_(1, index, weighted * values).double()
                 for values in (self.signal, predicted)
             )
-            return _outliers(kept.numpy(), expected.numpy())
+            return _outliers(kept.numpy(), expected.numpy(), deviations)
 
-        predicted = self.from_others @ self.signal
-        losses = losses_against(predicted)
-        if not losses.any():
-            return losses
-        # An outlier spoils what it predicts for the others, so look again without it.
-        lost = torch.from_numpy(losses > 0).gather(1, index)
-        return losses_against(self.from_others @ torch.where(lost, predicted, self.signal))
+        # Outliers spoil what they predict for the others, so likely ones are first filled in.
+        mean = self.signal.mean(0)
+        suspects = losses_against(mean, 0.0)
+        if not suspects.any():
+            return suspects
+        lost = torch.from_numpy(suspects > 0).gather(1, index)
+        sound = (self.signal * ~lost).sum(0) / (~lost).sum(0).clamp_min(1)
+        predicted = self.from_others @ torch.where(lost, sound, self.signal)
+        return losses_against(predicted, MIN_DEVIATIONS) * (suspects > 0)
 
 
-def _outliers(kept: Floats, expected: Floats) -> Floats:
+def _outliers(kept: Floats, expected: Floats, deviations: float) -> Floats:
     """Losses that are large, unusual for the slice, and abrupt, as anatomy's never are."""
     enough = expected > 0.1 * expected.max(1, keepdims=True)
     if not enough.any(1).all():
@@ -87,9 +89,9 @@ def _outliers(kept: Floats, expected: Floats) -> Floats:
     losses = np.nan_to_num(1 - share / np.nanmedian(share, 1, keepdims=True).clip(0.1))
     root = np.sqrt(expected.clip(1e-30))
     pooled = np.median(np.abs(losses * root)[enough]) / root
-    deviation = 1.4826 * np.maximum(pooled, np.median(np.abs(losses), 0))
+    spread = 1.4826 * np.maximum(pooled, np.median(np.abs(losses), 0))
     nearby = ndimage.minimum_filter1d(np.where(enough, losses, 1), 5, axis=1).clip(0)
-    lost = (losses > MIN_DEVIATIONS * deviation) & (losses - nearby > MIN_LOSS)
+    lost = (losses > deviations * spread) & (losses - nearby > MIN_LOSS)
     return np.where(lost, losses, 0)
 
 

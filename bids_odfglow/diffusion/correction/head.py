@@ -14,7 +14,8 @@ from bids_odfglow.diffusion.correction.stack import Stack
 from bids_odfglow.diffusion.correction.warps import Field
 from bids_odfglow.diffusion.gradients import Floats
 
-NEGLIGIBLE_VOXELS = 0.05
+MIN_POINTS = 500
+NEGLIGIBLE_VOXELS = 0.1
 _BLOCKS = 4
 
 

@@ -1,8 +1,8 @@
 """A run's volumes in one order of axes, however the file stored them."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -11,8 +11,11 @@ from scipy import ndimage
 from torch import Tensor
 
 from bids_odfglow.diffusion.correction.sampling import Grid, blurred
-from bids_odfglow.diffusion.gradients import Floats, voxel_axes
+from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.series import Series
+from bids_odfglow.diffusion.storage import Reordering
+
+_SUPERIOR_FIRST = np.eye(4)[:, [2, 1, 0, 3]]
 
 
 @dataclass(eq=False)
@@ -26,8 +29,7 @@ class Stack:
     series: Series
     device: torch.device
     grid: Grid
-    order: tuple[int, ...]
-    flipped: list[int]
+    reordering: Reordering
     patches: dict[int, list[tuple[Tensor, Tensor]]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -36,18 +38,10 @@ class Stack:
     @classmethod
     def of(cls, series: Series, origin: Floats, device: torch.device) -> Self:
         """Millimetres are counted from `origin`, along the scanner's axes."""
-        cosines = voxel_axes(series.affine)[::-1]
-        order = max(
-            itertools.permutations(range(3)), key=lambda o: np.abs(cosines[:, o].diagonal()).sum()
-        )
-        shape = tuple(series.signal.shape[axis] for axis in order)
-        flipped = [axis for axis in range(3) if cosines[axis, order[axis]] < 0]
-        affine = series.affine[:, [*order, 3]]
-        for axis in flipped:
-            affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
-            affine[:, axis] *= -1
+        reordering = Reordering.between(series.affine, like=_SUPERIOR_FIRST)
+        affine = reordering.affine(series.affine, series.signal.shape)
         affine[:3, 3] -= origin
-        return cls(series, device, Grid(shape, affine), order, flipped)
+        return cls(series, device, Grid(reordering.shape(series.signal.shape), affine), reordering)
 
     def __post_init__(self) -> None:
         measured = torch.zeros(self.grid.shape, dtype=torch.bool, device=self.device)
@@ -69,8 +63,7 @@ class Stack:
 
     @property
     def phase_axis(self) -> int | None:
-        axis = self.series.encoding.axis
-        return None if axis is None else self.order.index(axis)
+        return self.reordering.encoding(self.series.encoding).axis
 
     @property
     def phase_direction(self) -> Floats:
@@ -83,8 +76,8 @@ class Stack:
 
     def stored(self, volume: int) -> Tensor:
         """A copy of one volume as it was measured, with zero for what is not finite."""
-        image = self.series.signal[..., volume].to(self.device).permute(self.order)
-        return image.flip(self.flipped).contiguous().nan_to_num_(0.0, 0.0, 0.0)
+        image = self.reordering.values(self.series.signal[..., volume].to(self.device))
+        return image.contiguous().nan_to_num(0.0, 0.0, 0.0)
 
     def image(self, volume: int) -> Tensor:
         """One volume, ready to interpolate.
@@ -102,7 +95,7 @@ class Stack:
         """The mean of the b0s or, in a run that has none, of all volumes."""
         b0 = self.series.table.b0
         volumes = np.flatnonzero(b0 | ~b0.any())
-        return torch.stack([self.image(volume) for volume in volumes]).mean(0)
+        return reduce(Tensor.add_, map(self.image, volumes)) / len(volumes)
 
     def smoothed(self, volumes: list[int], sigma_mm: float) -> tuple[Tensor, Grid]:
         """Blurred volumes (volumes, x, y, z), on as coarse a grid as the blur allows."""
@@ -114,4 +107,4 @@ class Stack:
 
     def as_stored(self, image: Tensor) -> Tensor:
         """An image on this grid, back in the file's order of axes."""
-        return image.flip(self.flipped).permute(*np.argsort(self.order).tolist())
+        return self.reordering.inverse().values(image)

@@ -23,7 +23,7 @@ from bids_odfglow.diffusion.correction.warps import Field, Warps, rigid, rigid_d
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.series import Series
 
-_SMOOTHNESS = 0.03
+_SMOOTHNESS = 0.05
 _FINEST_MM = 2.0
 _MAX_MEAN_SHIFT_MM = 10.0
 

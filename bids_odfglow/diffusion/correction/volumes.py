@@ -12,7 +12,7 @@ from bids_odfglow.diffusion.correction.prediction import (
     left_out_residuals,
     mean_covariance,
 )
-from bids_odfglow.diffusion.correction.sampling import Grid
+from bids_odfglow.diffusion.correction.sampling import Grid, blurred
 from bids_odfglow.diffusion.correction.warps import (
     MONOMIALS,
     RIGID,
@@ -26,6 +26,8 @@ from bids_odfglow.diffusion.correction.warps import (
 from bids_odfglow.diffusion.gradients import Floats, Indices
 
 MIN_EDDY_VOLUMES = 6
+_NEGLIGIBLE_EDDY_VOXELS = 0.05
+_FEW = 1500
 _MAX_SAMPLES = 2**21
 _TETRAHEDRON = ((1.0, 1.0, 1.0), (1.0, -1.0, -1.0), (-1.0, 1.0, -1.0), (-1.0, -1.0, 1.0))
 
@@ -67,24 +69,43 @@ def align_volumes(shell: Shell, head: Head, start: Floats) -> None:
     warps, volumes = shell.warps, shell.volumes
     if len(volumes) < 2:
         return
-    coarse = _Level.of(shell, head, head.coarse_mm, 2000)
+    warps.poses[volumes], warps.eddy[volumes] = start, 0
+    coarse = _Level.of(shell, head, head.coarse_mm, _FEW)
     for _ in range(4):
-        if coarse.descend(predict=False, eddy=False)[0] < 0.2 * head.coarse_mm:
+        if coarse.descend(predict=False, eddy=False).furthest_mm < 0.2 * head.coarse_mm:
             break
     fine = _Level.of(shell, head, head.fine_mm, head.count)
-    _, errors = fine.descend(predict=False, eddy=shell.has_eddy)
-    _, errors = fine.descend(predict=False, eddy=shell.has_eddy)
-    if shell.bval > 0:
+    # Tracts brighten and darken broad regions with direction, so only fine detail is compared.
+    for image in fine.images:
+        image -= blurred(image, fine.grid, 2 * head.fine_mm)
+    fit = fine.descend(predict=False, eddy=shell.has_eddy)
+    error_mm = rigid_size(fit.errors[:RIGID])
+    if shell.bval > 0 and head.measurable(rigid_size(_motion(shell, start)), error_mm).any():
         fine.descend(predict=True, eddy=shell.has_eddy)
     if shell.has_eddy:
-        _pool_eddy(shell, errors[RIGID:])
-        fine.descend(predict=True, eddy=False)
-    motion = rigid_parameters(np.linalg.inv(start) @ warps.poses[volumes])
-    # The first b0 is the reference; other volumes are referred to their shell's usual pose.
-    usual = np.median(motion, 0) if shell.bval > 0 else motion[0]
-    motion = rigid_parameters(rigid(motion) @ np.linalg.inv(rigid(usual)))
-    motion[~head.measurable(rigid_size(motion), rigid_size(errors[:RIGID]))] = 0
+        _pool_eddy(shell, fit)
+        shifts = terms(head.points[:_FEW]).cpu().numpy() @ warps.eddy[volumes].T
+        if np.sqrt((shifts**2).mean(0)).max() < _NEGLIGIBLE_EDDY_VOXELS * head.grid.voxel_mm:
+            warps.eddy[volumes] = 0
+    motion = _motion(shell, start)
+    motion[~head.measurable(rigid_size(motion), error_mm)] = 0
     warps.poses[volumes] = start @ rigid(motion)
+
+
+def _motion(shell: Shell, start: Floats) -> Floats:
+    """Rigid parameters (volumes, 6) against the first b0, or a weighted shell's usual pose."""
+    poses = np.linalg.inv(start) @ shell.warps.poses[shell.volumes]
+    usual = rigid(np.median(rigid_parameters(poses), 0)) if shell.bval > 0 else poses[0]
+    return rigid_parameters(poses @ np.linalg.inv(usual))
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """How far a descent moved any volume, and a typical one's standard errors and normal matrix."""
+
+    furthest_mm: float
+    errors: Floats
+    normal: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +133,9 @@ class _Level:
         values = [self.sample(terms(self.points + c, self.head.field))[0] for c in corners]
         return torch.stack(values, -1) @ (corners / corners.square().sum(0))
 
-    def descend(self, predict: bool, eddy: bool) -> tuple[float, Floats]:
+    def descend(self, predict: bool, eddy: bool) -> _Fit:
         """Take steps along fixed derivatives, which come from the targets and so share no noise
-        with the volumes. Returns the furthest move in mm, and the parameters' standard errors.
+        with the volumes.
         """
         warps, volumes = self.shell.warps, self.shell.volumes
         at = terms(self.points, self.head.field)
@@ -153,14 +174,15 @@ class _Level:
             if rigid_size(steps).max() < 0.03 * self.grid.voxel_mm:
                 break
         variances = sandwich(self.points, weighted, residuals, inverse)
-        return rigid_size(total).max(), np.sqrt(np.median(variances, 0))[:-1]
+        errors = np.sqrt(np.median(variances, 0))[:-1]
+        return _Fit(rigid_size(total).max(), errors, (normal + _damping(normal)).mean(0)[:-1, :-1])
 
 
 def _weights(residuals: Tensor, inside: Tensor, signal: Tensor) -> Tensor:
     """Less for points where volumes disagree anyway, as in tracts, and for stray values."""
     squares = residuals.square()
     spread = squares.mean(0)
-    typical = spread.median() + (1e-3 * signal.mean()) ** 2 + 1e-20
+    typical = spread.median() + (1e-2 * signal.std()) ** 2 + 1e-20
     variance = spread + typical if len(residuals) > 4 else 2 * typical
     return inside * inside.mean(0).square() / (variance + squares / 4)
 
@@ -170,13 +192,14 @@ def _damping(normal: Floats) -> Floats:
     return np.eye(normal.shape[-1]) / 10.0**2
 
 
-def _pool_eddy(shell: Shell, errors: Floats) -> None:
+def _pool_eddy(shell: Shell, fit: _Fit) -> None:
     """Keep what stands out of the noise in the eddy-current terms (James and Stein 1961).
 
     Eddy currents grow in proportion to the gradient. That pools the volumes, and gives the
     distortion that they all share, which comparing them with each other cannot show.
     """
     warps, volumes = shell.warps, shell.volumes
+    errors = fit.errors[RIGID:]
     directions = warps.stack.series.table.directions[volumes]
     centred = directions - directions.mean(0)
     eddy = warps.eddy[volumes, 1:] - warps.eddy[volumes, 1:].mean(0)
@@ -186,8 +209,21 @@ def _pool_eddy(shell: Shell, errors: Floats) -> None:
     kept_slopes = _kept(centred @ slopes, 3 * scatter)
     kept_rest = _kept(rest, (len(volumes) - 4) * errors**2)
     slopes *= np.maximum(kept_slopes, kept_rest)
-    warps.eddy[volumes, 1:] = centred @ slopes + rest * kept_rest
-    warps.eddy[volumes, 1:] += directions.mean(0) @ slopes * kept_slopes
+    pooled = centred @ slopes + rest * kept_rest
+    warps.eddy[volumes, 1:] = pooled + directions.mean(0) @ slopes * kept_slopes
+    # The poses had made up for some of what was dropped.
+    coupling = np.linalg.solve(fit.normal[:RIGID, :RIGID], fit.normal[:RIGID, RIGID:])
+    shell.move((eddy - pooled) @ coupling.T)
+
+    # A shift along the phase encoding that follows the gradient is no motion of the head.
+    phase = warps.stack.phase_direction
+    shifts = warps.poses[volumes, :3, 3] @ phase
+    shifts -= shifts.mean()
+    slope = np.linalg.lstsq(centred, shifts, rcond=0.05)[0]
+    scatter = ((shifts - centred @ slope) ** 2).sum() / (len(volumes) - 4)
+    slope *= _kept(centred @ slope, 3 * scatter)
+    warps.eddy[volumes, 0] = directions @ slope
+    warps.poses[volumes, :3, 3] -= np.outer(centred @ slope, phase)
 
 
 def _kept(values: Floats, noise: Floats) -> Floats:

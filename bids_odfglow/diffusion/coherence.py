@@ -28,23 +28,26 @@ from bids_odfglow.geometry.matrices import unpack
 _SIGNS = ((1, 1, 1), (-1, 1, 1), (1, -1, 1), (1, 1, -1))
 CHANGES = np.array([np.diag(s)[:, o] for o, s in product(permutations(range(3)), _SIGNS)], float)
 
+_LEAST_FA = 0.2
 _WORKING_MM = 2.6
 _BLOCK_MM = 15.0
 _LEAST_BLOCKS = 12
 _CLEAR_GAIN = 0.25
-_CLEAR_Z = 4.5
+_CLEAR_Z = 5.5
+"""Anatomy is not random: in thin slabs, right tables lose by up to about 4 standard errors."""
 
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
-    """The most coherent table is `change` (3, 3) times each stored vector.
+    """The table is most coherent with each stored vector times one of `changes` (k, 3, 3).
 
-    It is more coherent by the share `gain` of its own coherence, or by `z` standard errors.
+    It then gains the share `gain` of that coherence, or `z` standard errors. There are several
+    changes where the scan cannot choose, as single slices cannot see the sign of the third axis.
     """
 
-    change: Floats
-    gain: float
-    z: float
+    changes: Floats
+    gain: float = 0.0
+    z: float = 0.0
 
     @property
     def clearly_wrong(self) -> bool:
@@ -52,16 +55,18 @@ class Verdict:
 
     @property
     def remedy(self) -> str:
-        """The change in words."""
-        old = np.abs(self.change).argmax(1)
-        negated = [axis for axis, row in zip("xyz", self.change, strict=True) if row.sum() < 0]
-        moved = [axis for new, axis in enumerate("xyz") if old[new] != new]
-        steps = {
-            0: [],
-            2: [f"swap {' and '.join(moved)}"],
-            3: [f"reorder x, y, z as {', '.join('xyz'[index] for index in old)}"],
-        }[len(moved)]
-        return ", then ".join([*steps, *(f"negate {axis}" for axis in negated)])
+        return "; or else ".join(map(_in_words, self.changes))
+
+
+def _in_words(change: Floats) -> str:
+    old = np.abs(change).argmax(1)
+    steps = [f"negate {axis}" for axis, row in zip("xyz", change, strict=True) if row.sum() < 0]
+    moved = [axis for new, axis in enumerate("xyz") if old[new] != new]
+    if len(moved) == 2:
+        steps.insert(0, f"swap {' and '.join(moved)}")
+    if len(moved) == 3:
+        steps.insert(0, f"put the components in the order {' '.join('xyz'[i] for i in old)}")
+    return ", then ".join(steps)
 
 
 def check_gradients(
@@ -70,39 +75,38 @@ def check_gradients(
     """Judge the table of `volumes`, or of all. `stored_axes` takes its file to scanner axes."""
     volumes = np.arange(len(series.table)) if volumes is None else volumes
     tensors, inside, linear = _coarse_tensors(series, mask, volumes)
-    anisotropy = fractional_anisotropy(tensors)
     structure, interior = _structure(tensors, inside, linear)
-    fibres = interior & (anisotropy > 0.2)
+    fibres = interior & (fractional_anisotropy(tensors) > _LEAST_FA)
     sizes = torch.from_numpy(np.linalg.norm(linear, axis=0))
     blocks = (fibres.nonzero() * sizes / _BLOCK_MM).long().unique(dim=0, return_inverse=True)[1]
     count = len(blocks.unique())
     if count < _LEAST_BLOCKS:
-        return Verdict(CHANGES[0], 0.0, 0.0)
+        return Verdict(CHANGES[:1])
 
     axes = torch.from_numpy(stored_axes)
     along = principal_directions(tensors[fibres]).double() @ axes
-    weights = anisotropy[fibres].double()[:, None, None] ** 2
+    across = axes.T @ structure[fibres].double() @ axes
+    weights = across.diagonal(dim1=1, dim2=2).sum(1).sqrt().clamp_min(1e-9)[:, None, None]
     # Centring both leaves nothing for a preferred direction of the voxels or the noise to act on.
-    across = _centred(axes.T @ structure[fibres].double() @ axes, weights)
+    across = _centred(across / weights**2, weights)
     fibre = _centred(along[:, :, None] * along[:, None, :], weights) * weights
     moments = torch.zeros(count, 3, 3, 3, 3, dtype=torch.float64)
     moments.index_add_(0, blocks, torch.einsum("nij,nkl->nijkl", across, fibre))
     coherence = -np.einsum("cik,cjl,bijkl->cb", CHANGES, CHANGES, moments.numpy(), optimize=True)
 
     totals = coherence.sum(1)
-    best = int(np.argmax(totals >= totals.max() - 1e-9 * abs(totals.max())))
-    gains = coherence[best] - coherence[0]
-    if best == 0 or totals[best] <= 0:
-        return Verdict(CHANGES[0], 0.0, 0.0)
+    best = totals >= 0.99 * totals.max()
+    if best[0] or totals.max() <= 0:
+        return Verdict(CHANGES[:1])
+    gains = coherence[totals.argmax()] - coherence[0]
     z = gains.mean() / gains.std(ddof=1) * count**0.5
-    return Verdict(CHANGES[best], float(gains.sum() / totals[best]), float(z))
+    return Verdict(CHANGES[best], float(gains.sum() / totals.max()), float(z))
 
 
 def _coarse_tensors(
     series: Series, mask: Tensor, volumes: Indices
 ) -> tuple[Tensor, Tensor, Floats]:
-    """Tensors of unit mean diffusivity on voxels merged up to the working size, their mask, and
-    the linear part of their affine."""
+    """On voxels merged up to the working size: tensors of one size, mask, and affine (3, 3)."""
     sizes = np.linalg.norm(series.affine[:3, :3], axis=0)
     merged = [
         max(1, int(_WORKING_MM / size)) if length >= 8 * THIN_SLAB else 1
@@ -122,7 +126,7 @@ def _coarse_tensors(
 
 
 def _structure(tensors: Tensor, inside: Tensor, linear: Floats) -> tuple[Tensor, Tensor]:
-    """G (x, y, z, 3, 3) in scanner axes with trace 1, and the voxels that have all neighbours."""
+    """G (x, y, z, 3, 3) in scanner axes, and the voxels that have all neighbours."""
     field, interior = unpack(tensors).flatten(-2), inside.clone()
     slopes = torch.zeros(*inside.shape, 3, 9)
     for axis, length in enumerate(inside.shape):
@@ -131,9 +135,7 @@ def _structure(tensors: Tensor, inside: Tensor, linear: Floats) -> tuple[Tensor,
             interior &= inside.roll(-1, axis) & inside.roll(1, axis)
             interior.index_fill_(axis, torch.tensor([0, length - 1]), False)
     slopes = torch.from_numpy(np.linalg.inv(linear).T).float() @ slopes
-    structure = slopes @ slopes.mT
-    trace = structure.diagonal(dim1=-2, dim2=-1).sum(-1)
-    return structure / trace.clamp_min(1e-12)[..., None, None], interior
+    return slopes @ slopes.mT, interior
 
 
 def _centred(values: Tensor, weights: Tensor) -> Tensor:

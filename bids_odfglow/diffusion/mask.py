@@ -40,7 +40,7 @@ def brain_mask(series: Series) -> Tensor:
     if not weighted[measured].any():
         raise DataError("the image has no signal")
 
-    tissue = _tissue(weighted, measured, spacing)
+    tissue = _tissue(b0, weighted, measured, spacing)
     fluid = b0 > _local_level(b0, tissue, spacing)
     brain = tissue | (fluid & _closed(tissue, _ball(_FLUID_MM, spacing)))
     brain = _filled(_closed(brain, _ball(0, spacing)), fluid, spacing) & measured
@@ -64,17 +64,19 @@ def _summaries(series: Series) -> tuple[Tensor, Tensor, Tensor]:
     return b0, weighted, (b0 > 0) & (2 * count > len(series.table))
 
 
-def _tissue(weighted: Image, measured: Mask, spacing: Floats) -> Mask:
-    # An image that was masked or cropped to the brain has no background to set a threshold by.
-    bright = weighted > _split(weighted)
-    dark = ~ndimage.binary_dilation(bright, _ball(0, spacing), iterations=2)
-    floor = float(np.median(weighted[dark])) if dark.any() else 0.0
-    if floor > 0.7 * np.median(weighted[bright]) or not bright.any():
-        floor = 0.0
-    tissue = bright if bright.any() else measured
+def _tissue(b0: Image, weighted: Image, measured: Mask, spacing: Floats) -> Mask:
+    # Only noise is as bright with weighting as without. A masked or cropped image has little.
+    air = measured & (b0 <= weighted)
+    floor = float(np.median(weighted[air])) if air.sum() > 0.02 * measured.sum() else 0.0
+    # The nearer that weighting takes the tissue to the noise floor, the more the b0 must help.
+    share = min(0.5, floor / float(weighted[b0 >= _split(b0)].mean()))
+    image = weighted ** (1 - share) * b0**share
+    tissue = image >= _split(image)
     for _ in range(3):
-        level = _local_level(weighted, tissue, spacing)
-        tissue = _main_parts(weighted > floor + _TISSUE_LEVEL * (level - floor), spacing)
+        level = _local_level(image, tissue, spacing)
+        tissue = _main_parts(image > floor + _TISSUE_LEVEL * (level - floor), spacing)
+        if not tissue.any():
+            raise DataError("no brain was found in the image; give a mask with --masks")
     return tissue
 
 
@@ -109,7 +111,7 @@ def _main_parts(mask: Mask, spacing: Floats) -> Mask:
     ball = _ball(_BRIDGE_MM, spacing)
     labels, count = ndimage.label(ndimage.binary_erosion(mask, ball, border_value=1))
     if not count:
-        raise DataError("no brain was found in the image; give a mask with --masks")
+        return mask
     sizes = np.bincount(labels.ravel())
     sizes[0] = 0
     core = (sizes > sizes.max() / 4)[labels]

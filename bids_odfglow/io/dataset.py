@@ -13,7 +13,7 @@ from bids_odfglow.errors import InputError
 from bids_odfglow.io.filters import read_filter
 from bids_odfglow.io.gradients import run_table
 from bids_odfglow.io.images import read_header
-from bids_odfglow.io.joining import TENSOR_DIRECTIONS, Acquisition, assemble_scans
+from bids_odfglow.io.joining import TENSOR_DIRECTIONS, Acquisition, assemble_scans, names_runs
 from bids_odfglow.io.masks import MaskFolder, best_mask
 from bids_odfglow.io.names import BidsFile, children, files_in, inherited, session_folders
 from bids_odfglow.io.records import Run, Scan, ScanName
@@ -70,12 +70,25 @@ class RawDataset(Dataset):
 
     def _session(self, name: ScanName, folder: Path, files: list[BidsFile]) -> Iterator[Scan]:
         runs = [self._acquisition(image, files) for image in self._images(files, "dwi", "dwi")]
-        if runs:
-            files = [*files, *files_in(folder / "fmap")]
-            fieldmaps = [
-                self._acquisition(epi, files) for epi in self._images(files, "fmap", "epi")
-            ]
-            yield from assemble_scans(name, runs, fieldmaps, self._b0_threshold)
+        if not runs:
+            return
+        files = [*files, *files_in(folder / "fmap")]
+        fieldmaps = [self._acquisition(epi, files) for epi in self._meant_for(runs, files, "epi")]
+        notes = [
+            f"{image.path.name} was not used: only opposed phase encoding corrects distortion."
+            for suffix in ("phasediff", "phase1", "fieldmap")
+            for image in self._meant_for(runs, files, suffix)
+        ]
+        for scan in assemble_scans(name, runs, fieldmaps, self._b0_threshold):
+            yield replace(scan, notes=(*scan.notes, *notes))
+
+    def _meant_for(
+        self, runs: Sequence[Acquisition], files: Sequence[BidsFile], suffix: str
+    ) -> Iterator[BidsFile]:
+        """Field maps, less those of other modalities, which may be broken or never fetched."""
+        for image in self._images(files, "fmap", suffix):
+            if names_runs(_metadata(image, files), runs) is not False:
+                yield image
 
     def _images(self, files: Sequence[BidsFile], datatype: str, suffix: str) -> list[BidsFile]:
         images = [
@@ -99,7 +112,7 @@ class RawDataset(Dataset):
 
     def _acquisition(self, image: BidsFile, files: Sequence[BidsFile]) -> Acquisition:
         header = read_header(image.path)
-        metadata = Metadata.merged(file.path for file in inherited(image, ".json", files))
+        metadata = _metadata(image, files)
         source = image.path.relative_to(self.root).as_posix()
         bare = Run(source, image.path, encoding=metadata.phase_encoding())
         run = self._with_tables(bare, image, files)
@@ -198,6 +211,10 @@ def _made_by_qsiprep(root: Path) -> bool:
     description = read_json(path) if path.is_file() else {}
     makers = [description.get(key) for key in ("GeneratedBy", "PipelineDescription")]
     return "qsiprep" in str(makers).lower()
+
+
+def _metadata(image: BidsFile, files: Sequence[BidsFile]) -> Metadata:
+    return Metadata.merged(file.path for file in inherited(image, ".json", files))
 
 
 def _subjects(root: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Which images of a dataset count: a BIDS filter file, and a pybids database."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from bids_odfglow.io.text import read_json
 _OURS = ("dwi", "fmap")
 # One filter file often serves QSIPrep and fMRIPrep as well.
 _OTHER_APPS = ("anat", "asl", "bold", "flair", "func", "pet", "roi", "sbref", "t1w", "t2w")
+_LABEL = re.compile(r"\.?[a-zA-Z0-9+]+([-.][a-zA-Z0-9+]+)?")
 _SHORT_KEYS = {
     "sub": "subject",
     "ses": "session",
@@ -64,8 +66,19 @@ def _read_queries(path: Path) -> dict[str, dict[str, list[Any]]]:
             example = '{"dwi": {"acquisition": "hardi"}}'
             raise InputError(path, f'"{name}" is not a query for a kind of image, as in {example}')
         if datatype in _OURS:
-            queries[datatype] = {_entity(key, path): _listed(query[key], path) for key in query}
+            queries[datatype] = _query(query, path)
     return queries
+
+
+def _query(given: Mapping[str, object], path: Path) -> dict[str, list[Any]]:
+    query = {_entity(key, path): v if isinstance(v, list) else [v] for key, v in given.items()}
+    by_pattern = any(query.get("regex_search", []))
+    for key, values in query.items():
+        for value in values:
+            if not _is_value(value, by_pattern):
+                expected = 'a label, a list of labels, null or "*"'
+                raise InputError(path, f"{key} takes {expected}, not {json.dumps(value)}")
+    return query
 
 
 def _entity(key: str, path: Path) -> str:
@@ -76,16 +89,17 @@ def _entity(key: str, path: Path) -> str:
     return name
 
 
-def _listed(value: object, path: Path) -> list[Any]:
-    values = value if isinstance(value, list) else [value]
-    for each in values:
-        if isinstance(each, dict | list):
-            raise InputError(path, f'an entity takes a label, a list, null or "*", not {value}')
-        try:
-            re.compile(str(each).lstrip("*"))
-        except re.error as error:
-            raise InputError(path, f'"{each}" is neither a label nor a pattern') from error
-    return values
+def _is_value(value: object, by_pattern: bool) -> bool:
+    if not isinstance(value, str):
+        return value is None or (isinstance(value, int | float) and value % 1 == 0)
+    if value == "*" or "Query." in value:
+        return True
+    if not by_pattern:
+        return _LABEL.fullmatch(value.strip()) is not None
+    try:
+        return bool(re.compile(value))
+    except re.error:
+        return False
 
 
 def _matches(key: str, found: object, wanted: object, by_pattern: bool) -> bool:
@@ -98,11 +112,13 @@ def _matches(key: str, found: object, wanted: object, by_pattern: bool) -> bool:
     if wanted == "*" or re.search(r"Query\.(ANY|REQUIRED)", str(wanted)):
         return True
     if by_pattern:
-        return re.search(str(wanted).lstrip("*"), str(found), re.IGNORECASE) is not None
-    label = re.sub(r"^[a-z]+-|^\.", "", str(wanted).strip())
-    if (key == "run" or isinstance(wanted, int)) and label.isdecimal() and str(found).isdecimal():
-        return int(label) == int(str(found))
-    return label == str(found).removeprefix(".")
+        return re.search(str(wanted), str(found), re.IGNORECASE) is not None
+    if isinstance(wanted, int | float):
+        return str(found).isdecimal() and int(str(found)) == wanted
+    label = re.sub(r"^[a-z]+-|^\.", "", str(wanted).strip().lower())
+    if key == "run":
+        return label.isdecimal() and int(label) == found
+    return label == str(found).lower().removeprefix(".")
 
 
 def _read_database(folder: Path) -> frozenset[Path] | None:

@@ -55,7 +55,10 @@ def preprocessed_table(scan: Preprocessed) -> GradientTable:
 
 
 def acquired_table(scan: Scan, b0_threshold: float) -> GradientTable:
-    """The volumes that preprocessing keeps, in its order, before it turns their directions."""
+    """The volumes that preprocessing keeps, in its order, before it turns their directions.
+
+    It drops a volume that turns out blank as well, but never so that a long scan becomes short.
+    """
     return GradientTable.joined([run_table(run, b0_threshold).table for run in scan.runs])
 
 

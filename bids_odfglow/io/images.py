@@ -27,6 +27,8 @@ MAX_VOLUMES = 4096
 MAX_VALUES = 2**33
 """32 GiB in memory, and eight times an HCP scan."""
 
+_DEFLATE_RATIO = 1032
+"""The most that gzip can shrink anything."""
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
 """By NIfTI's codes for metres and microns."""
 
@@ -55,6 +57,9 @@ def read_header(path: Path) -> Header:
         raise InputError(path, f"has shape {size}; the limit is {limit}")
     if image.get_data_dtype().kind not in "iuf":
         raise InputError(path, "holds complex or colour values; convert it to a magnitude image")
+    room = path.stat().st_size * (_DEFLATE_RATIO if path.suffix == ".gz" else 1)
+    if x * y * z * volumes * image.get_data_dtype().itemsize > room:
+        raise InputError(path, f"not a whole NIfTI image (too short for {size}); copy it again")
     return Header((x, y, z), volumes, _affine(path, image))
 
 

@@ -141,11 +141,15 @@ def _is_turned(run: Acquisition, other: Acquisition) -> bool:
 
 
 def _is_for(fieldmap: Acquisition, runs: Sequence[Acquisition]) -> bool:
-    """Whether a field map names these runs or, naming none, has their voxel size."""
-    identifiers = fieldmap.metadata.labels("B0FieldIdentifier")
-    intended = fieldmap.metadata.intended_for()
+    named = names_runs(fieldmap.metadata, runs)
+    return any(_same_voxels(fieldmap, run) for run in runs) if named is None else named
+
+
+def names_runs(fieldmap: Metadata, runs: Sequence[Acquisition]) -> bool | None:
+    """Whether a field map says that it is for one of these runs; None if it names no image."""
+    identifiers, intended = fieldmap.labels("B0FieldIdentifier"), fieldmap.intended_for()
     if not identifiers and not intended:
-        return any(_same_voxels(fieldmap, run) for run in runs)
+        return None
     return any(
         run.run.image.name.partition(".")[0] in intended
         or identifiers & run.metadata.labels("B0FieldSource")

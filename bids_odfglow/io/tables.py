@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ _IDS = ("participant_id", "subject", "subject_id", "participant")
 _MISSING = ("", "n/a", "na", "nan", "#n/a", "null")
 _SEX_COLUMNS = ("sex", "gender")
 _SEXES = {"m": "M", "male": "M", "man": "M", "f": "F", "female": "F", "woman": "F"}
+_ID = re.compile(r"(?:sub-)?(\w[\w+-]*)(?:\.0+)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -39,7 +41,7 @@ def read_participants(bids_dir: Path, extra_files: Sequence[Path] = ()) -> pd.Da
             clashes = joined.index[(earlier != values).fillna(False)]
             if len(clashes):
                 raise InputError(
-                    path, f"its {name} for {clashes[0]} differs from an earlier table's"
+                    path, f"its {name} for {clashes[0]} contradicts another table; rename one"
                 )
             joined[known or name] = earlier.fillna(values)
     return joined.sort_index().rename_axis("participant_id")
@@ -112,16 +114,24 @@ def _read_table(path: Path) -> pd.DataFrame:
     labels = table.pop(header[identifier])
     if labels.isna().any():
         raise InputError(path, f"a row has values but no {header[identifier]}")
-    table.index = pd.Index(labels.str.replace(r"(?i)^sub-", "", regex=True))
+    table.index = pd.Index([_label(typed, path) for typed in labels], dtype="string")
     for name in table.columns:
         if _key(name) in _SEX_COLUMNS:
             table[name] = table[name].str.lower().map(_SEXES).astype("string").fillna(table[name])
     return table
 
 
+def _label(typed: str, path: Path) -> str:
+    """The label in an id, which a spreadsheet may have saved as a number."""
+    match = _ID.fullmatch(unicodedata.normalize("NFKC", typed))
+    if match is None:
+        raise InputError(path, f"{typed!r} is not a participant's id, such as sub-01")
+    return match[1]
+
+
 def _rows(path: Path) -> list[list[str]]:
     """The header, which is the first line that names an id, and the rows under it."""
-    lines = read_text(path).splitlines(keepends=True)
+    lines = io.StringIO(read_text(path), newline="").readlines()
     for start, line in enumerate(lines[:100]):
         for delimiter in "\t,; ":
             if any(_key(name.strip().strip("\"'")) in _IDS for name in line.split(delimiter)):
@@ -130,7 +140,7 @@ def _rows(path: Path) -> list[list[str]]:
 
 
 def _parsed(lines: list[str], start: int, delimiter: str, path: Path) -> list[list[str]]:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: list[list[str]] = []
     try:
         for raw in reader:
@@ -143,16 +153,16 @@ def _parsed(lines: list[str], start: int, delimiter: str, path: Path) -> list[li
                 raise InputError(path, cause)
             rows.append(row[:width] + [""] * (width - len(row)))
     except csv.Error as error:
-        raise InputError(path, f"line {start + reader.line_num}: {error}") from error
+        raise InputError(path, f"has a stray quote by line {start + reader.line_num}") from error
     return rows
 
 
 def _as_on_disk(labels: pd.Index, bids_dir: Path) -> pd.Index:
-    """Give back the leading zeros that a spreadsheet took, where only one participant fits."""
-    folders = [path.name.removeprefix("sub-") for path in bids_dir.glob("sub-*")]
-    padded = pd.Series(folders, [label.lstrip("0") for label in folders], dtype="string")
-    single = padded[~padded.index.duplicated(keep=False)].to_dict()
-    return pd.Index([single.get(label, label) for label in labels], dtype="string")
+    """Spell each label as its folder does, if one fits but for letter case and leading zeros."""
+    folders = [path.name.removeprefix("sub-") for path in bids_dir.glob("sub-*") if path.is_dir()]
+    loose = pd.Series(folders, [label.lstrip("0").lower() for label in folders], dtype="string")
+    single = loose[~loose.index.duplicated(keep=False)].to_dict()
+    return pd.Index([single.get(each.lstrip("0").lower(), each) for each in labels], dtype="string")
 
 
 def _exact_column(table: pd.DataFrame, name: str) -> str | None:

@@ -86,7 +86,7 @@ def _naming_faults(sources: Sequence[str], kind: str) -> Iterator[tuple[str, str
         for source in sources:
             (skeleton / source).parent.mkdir(parents=True, exist_ok=True)
             (skeleton / source).touch()
-        issues = _run_validator(skeleton, Path(scratch, "cache"))
+        issues = _run_validator(skeleton, scratch)
     faults = [issue for issue in issues if issue["code"] in _NAMING_CODES]
     for issue in sorted(faults, key=lambda issue: _NAMING_CODES.index(issue["code"])):
         source = issue.get("location", "").lstrip("/")
@@ -95,13 +95,14 @@ def _naming_faults(sources: Sequence[str], kind: str) -> Iterator[tuple[str, str
             yield source, f"{issue['code']}: {detail}".removesuffix(": ")
 
 
-def _run_validator(dataset: Path, cache: Path) -> list[dict[str, Any]]:
+def _run_validator(dataset: Path, scratch: str) -> list[dict[str, Any]]:
     program = shutil.which(_PROGRAM, path=Path(sys.executable).parent) or shutil.which(_PROGRAM)
     if program is None:
         raise SettingsError(f"{_PROGRAM} is not installed; install it, {_OR_SKIP}")
-    # BIDS_SCHEMA would send the validator to the network, and Deno's cache is under HOME.
+    # BIDS_SCHEMA would send the validator to the network, and Deno reads and writes in HOME.
     environment = {key: value for key, value in os.environ.items() if key != "BIDS_SCHEMA"}
-    environment |= {"DENO_DIR": str(cache), "DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"}
+    environment |= dict.fromkeys(("HOME", "DENO_DIR"), scratch)
+    environment |= dict.fromkeys(("DENO_NO_UPDATE_CHECK", "NO_COLOR"), "1")
     command = [
         program,
         "--format",

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.storage import Reordering
 from bids_odfglow.diffusion.tensor import tensor_design
-from bids_odfglow.errors import InputError, blaming
+from bids_odfglow.errors import DataError, InputError, blaming
 from bids_odfglow.io.gradients import acquired_table, listed, run_table
 from bids_odfglow.io.images import empty_image, read_header, read_volumes
 from bids_odfglow.io.records import Run, Scan
@@ -34,11 +34,16 @@ class Loaded:
 
 def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
     """Read a scan, once its tables show that it can be fitted."""
-    first = scan.runs[0]
+    first, acquired = scan.runs[0], acquired_table(scan, b0_threshold)
     with blaming(first.bval or first.image):
-        tensor_design(acquired_table(scan, b0_threshold))
+        tensor_design(acquired)
     like, notes = read_header(first.image).affine, list[str]()
     runs = [_read_run(run, b0_threshold, like, notes) for run in scan.runs]
+    found = GradientTable.joined([series.table for series in runs])
+    # The work was planned from the tables alone, so blank volumes must not change its kind.
+    if found.is_long != acquired.is_long or not supports_tensor(found):
+        cause = "too many volumes are blank; remove them from it and from its .bval and .bvec"
+        raise InputError(first.image, f"{cause}. {' '.join(notes)}")
     opposed = [_b0s(_read_run(run, b0_threshold, like, notes), run, notes) for run in scan.opposed]
     hashes = tuple(_content_hash(series) for series in runs)
     if len(runs) + len(opposed) > 1:
@@ -46,23 +51,34 @@ def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
     return Loaded(tuple(runs), tuple(opposed), hashes, tuple(notes))
 
 
+def supports_tensor(table: GradientTable) -> bool:
+    try:
+        tensor_design(table)
+    except DataError:
+        return False
+    return True
+
+
 def _read_run(run: Run, b0_threshold: float, like: Floats, notes: list[str]) -> Series:
     header, usable = read_header(run.image), run_table(run, b0_threshold)
     reordering = Reordering.between(header.affine, like)
     signal = empty_image(reordering.shape(header.shape), len(usable.kept))
-    places = dict(zip(usable.kept.tolist(), signal.unbind(-1), strict=True))
-    blank, damaged = [], 0
+    rows = {volume: row for row, volume in enumerate(usable.kept.tolist())}
+    filled, blank, damaged = list[int](), list[int](), 0
     for index, volume in enumerate(read_volumes(run.image)):
-        if index not in places:
+        if index not in rows:
             continue
         if not volume.sum().isfinite():
             damaged += int((~volume.isfinite()).sum())
             volume.nan_to_num_(0.0, 0.0, 0.0)
-        if not places[index].copy_(reordering.values(volume)).clamp_min_(0).sum():
+        if signal[..., len(filled)].copy_(reordering.values(volume)).clamp_min_(0).sum() > 0:
+            filled.append(rows[index])
+        else:
             blank.append(index)
+    if not filled:
+        raise InputError(run.image, "has no signal: every value is zero, negative or NaN")
     if blank:
-        cause = f"has no signal in volumes {listed(blank)} (from 0)"
-        raise InputError(run.image, f"{cause}; remove them from it and its .bval and .bvec")
+        notes.append(f"Volumes {listed(blank)} (from 0) of {run.image.name} are blank: left out.")
     if damaged:
         notes.append(f"{run.image.name} has {damaged} values that are not finite, now set to 0.")
     if len(usable.directionless):
@@ -71,11 +87,14 @@ def _read_run(run: Run, b0_threshold: float, like: Floats, notes: list[str]) -> 
             "they have a b-value but no direction, as trace images do."
         )
     affine = reordering.affine(header.affine, header.shape)
-    return Series(signal, affine, usable.table, reordering.encoding(run.encoding))
+    encoding = reordering.encoding(run.encoding)
+    return Series(signal[..., : len(filled)], affine, usable.table[filled], encoding)
 
 
 def _b0s(series: Series, run: Run, notes: list[str]) -> Series:
     chosen = series.table.b0
+    if not chosen.any():
+        raise InputError(run.image, "its b0s are blank; leave it out with --bids-filter-file")
     if run.bval is None:
         brightness = series.signal.mean((0, 1, 2)).numpy()
         chosen = brightness >= _B0_BRIGHTNESS * brightness.max()

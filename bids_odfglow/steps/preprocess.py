@@ -13,8 +13,7 @@ from bids_odfglow.diffusion.correction import Corrected, correct, join_runs
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.mask import brain_mask, has_signal
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.diffusion.tensor import tensor_design
-from bids_odfglow.errors import DataError, InputError, blaming
+from bids_odfglow.errors import InputError, blaming
 from bids_odfglow.io.confounds import write_confounds
 from bids_odfglow.io.derivatives import raw_uri, scan_file, write_sidecar
 from bids_odfglow.io.files import write_text
@@ -22,7 +21,7 @@ from bids_odfglow.io.gradients import stored_axes, write_table
 from bids_odfglow.io.images import read_header, read_mask, write_image
 from bids_odfglow.io.records import Preprocessed, Run, Scan
 from bids_odfglow.io.text import read_text
-from bids_odfglow.steps.load import Loaded, load_scan
+from bids_odfglow.steps.load import Loaded, load_scan, supports_tensor
 
 
 def preprocess_scan(
@@ -118,14 +117,10 @@ def _given_mask(path: Path, series: Series, notes: list[str]) -> Tensor:
 def _checkable(scan: Scan, loaded: Loaded, table: GradientTable) -> list[tuple[Run, Indices]]:
     """Each run that gives tensors alone, with its volumes and all b0s; or else the whole scan."""
     owners = np.repeat(np.arange(len(scan.runs)), [len(run.table) for run in loaded.runs])
-    parts = []
-    for index, run in enumerate(scan.runs):
-        volumes = np.flatnonzero((owners == index) | table.b0)
-        try:
-            tensor_design(table[volumes])
-        except DataError:
-            continue
-        parts.append((run, volumes))
+    volumes = (np.flatnonzero((owners == index) | table.b0) for index in range(len(scan.runs)))
+    parts = [
+        part for part in zip(scan.runs, volumes, strict=True) if supports_tensor(table[part[1]])
+    ]
     return parts or [(scan.runs[0], np.arange(len(table)))]
 
 

@@ -1,0 +1,112 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from bids_odfglow.errors import DataError, InputError
+from bids_odfglow.io.tables import as_level, column, families, read_participants, write_tsv
+
+CLEAN = "participant_id\tsex\tsite\nsub-01\tM\tZürich\nsub-02\tF\tSão Paulo\nsub-ab\tn/a\tOslo\n"
+
+
+def read(folder, text, *extra, encoding="utf-8"):
+    for label in ("01", "02", "ab"):
+        (folder / f"sub-{label}").mkdir(exist_ok=True)
+    (folder / "participants.tsv").write_bytes(text.encode(encoding))
+    paths = [folder / f"extra{index}.csv" for index in range(len(extra))]
+    for path, content in zip(paths, extra, strict=True):
+        path.write_text(content)
+    return read_participants(folder, paths)
+
+
+def cells(table, name):
+    return column(table, name).fillna("missing").to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n") + "\t\t\r\n\r\n",
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\t", ",").replace("São Paulo", '"São Paulo"'),
+        "sep=;\n" + CLEAN.replace("\t", ";"),
+        "Cohort of 2026\n\n" + CLEAN.replace("\n", "\t\n"),
+        CLEAN.replace("sex", " GENDER ").replace("participant_id", "Participant ID"),
+        CLEAN.replace("\tM", "\tMale ").replace("\tF", "\tf").replace("n/a", "N/A"),
+        CLEAN.replace("\tM", "\tm").replace("\tF", "\tFEMALE").replace("n/a", ""),
+        CLEAN.replace("sub-", ""),
+        CLEAN.replace("sub-01", "1").replace("sub-02", "2.0").replace("sub-ab", "SUB-AB"),
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_same_groups(tmp_path, text, encoding):
+    table = read(tmp_path, text, encoding=encoding)
+    assert cells(table, "Sex") == {"01": "M", "02": "F", "ab": "missing"}
+    assert cells(table, "site") == {"01": "Zürich", "02": "São Paulo", "ab": "Oslo"}
+
+
+def test_codes_and_further_levels_stay_as_typed(tmp_path):
+    table = read(tmp_path, "participant_id\tsex\nsub-01\t1\nsub-02\t02\nsub-ab\tother\n")
+    assert cells(table, "sex") == {"01": "1", "02": "02", "ab": "other"}
+    assert [as_level("Gender", "female"), as_level("group", "female")] == ["F", "female"]
+
+
+def test_hcp_tables_are_joined_on_the_id(tmp_path):
+    public, restricted = tmp_path / "public.csv", tmp_path / "restricted.csv"
+    public.write_text("Subject,Gender\n100307,F\n100206,M\n100408,M\n")
+    restricted.write_text("Subject,ZygosityGT,Family_ID\n100206,MZ,5_6\n100408, ,5_6\n100610,,7\n")
+    table = read_participants(tmp_path, [public, restricted])
+    assert list(cells(table, "sex").values()) == ["M", "F", "M", "missing"]
+    assert families(table, ()).family.tolist() == ["5_6", "sub-100307", "5_6", "7"]
+    chosen = families(table, ("family_id", "zygositygt"), ["100206", "100408", "9"])
+    assert chosen.to_numpy().tolist() == [["5_6", "MZ"], ["5_6", ""], ["sub-9", ""]]
+
+
+def test_a_later_table_fills_gaps_but_may_not_contradict(tmp_path):
+    table = read(tmp_path, CLEAN, "Subject,SEX\n01,male\nab,F\n")
+    assert cells(table, "sex") == {"01": "M", "02": "F", "ab": "F"}
+    with pytest.raises(InputError, match=r"extra0\.csv: its SEX for 01 contradicts"):
+        read(tmp_path, CLEAN, "Subject,SEX\n01,F\n")
+
+
+def test_without_a_table_everyone_is_alone(tmp_path):
+    table = read_participants(tmp_path)
+    assert families(table, (), ["a", "b"]).family.tolist() == ["sub-a", "sub-b"]
+    with pytest.raises(DataError, match="no column twin_pair"):
+        families(table, ("twin_pair",))
+
+
+def test_a_real_table(data):
+    path = data / "layouts" / "ds000030-participants.tsv"
+    expected = pd.read_csv(path, sep="\t").gender.value_counts().to_dict()
+    assert (
+        column(read_participants(path.parent, [path]), "sex").value_counts().to_dict() == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "01\tF\tRome\n", "participant 01 more than once"),
+        (CLEAN.replace("participant_id", "name"), "no participant_id column"),
+        (CLEAN.replace("site", "Sex"), "two columns named sex"),
+        (CLEAN + "sub-04\tF\tRome\tItaly\n", "line 5 has 4 values"),
+        (CLEAN + "\tF\tRome\n", "no participant_id"),
+        (CLEAN + "sub-04 F Rome\n", "'sub-04 F Rome' is not a participant's id"),
+        (CLEAN.replace("Zürich", '"Zürich'), "stray quote"),
+        ("PK\3\4\0\0", "not a text file"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: pd.DataFrame(rows, dtype=object)])
+def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path, form):
+    values = ["=1+1", " @SUM(A1)", "-cmd", "+a\tb\n", -1.5, "-2e-3", -3, None, np.nan, pd.NA, ""]
+    path = write_tsv(tmp_path / "a.tsv", form([{"=name": value, "n": 1} for value in values]))
+    assert [line.split("\t")[0] for line in path.read_text().splitlines()] == [
+        *("'=name", "'=1+1", "'@SUM(A1)", "'-cmd", "'+a b", "-1.5", "-2e-3", "-3"),
+        *["n/a"] * 4,
+    ]

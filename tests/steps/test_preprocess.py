@@ -1,0 +1,231 @@
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from bids_odfglow.diffusion.tensor import (
+    fractional_anisotropy,
+    principal_directions,
+)
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.gradients import acquired_table, preprocessed_table
+from bids_odfglow.steps.load import load_scan
+from tests.datasets import AP, PA, in_ras, phantom, preprocessed, scans_of, tensors_of
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "données brutes"
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    root = tmp_path_factory.mktemp("clean") / "bids"
+    phantom().write(root)
+    return preprocessed(root)
+
+
+def stored_as(codes):
+    return lambda root: phantom().stored_as(codes).write(root)
+
+
+def as_scaled_integers_with_a_qform_only(root):
+    stem = phantom().write(root)
+    stem.with_suffix(".nii.gz").unlink()
+    image = nib.Nifti1Image((2 * (phantom().signal - 100)).astype(np.int16), None)
+    image.header.set_qform(phantom().affine, code=1)
+    image.header.set_slope_inter(0.5, 100)
+    image.to_filename(stem.with_suffix(".nii"))
+
+
+def with_a_phase_image(root):
+    stem = phantom().write(root, "sub-01/dwi/sub-01_part-mag_dwi")
+    for extension in (".bval", ".bvec"):
+        stem.with_suffix(extension).rename(stem.with_name(f"sub-01_dwi{extension}"))
+    phase = replace(phantom(), signal=np.sin(phantom().signal))
+    phase.write(root, "sub-01/dwi/sub-01_part-phase_dwi", tables=False)
+
+
+def with_a_trace_and_a_blank_volume(root):
+    longer = phantom()[[0, 1, 2, *range(1, 26)]]
+    longer.directions[1], longer.signal[..., 2] = 0, np.nan
+    longer.write(root)
+
+
+def by_qsiprep(with_b_file):
+    def write(root):
+        lps = phantom().stored_as("LPS")
+        stem = lps.write(root, "sub-01/dwi/sub-01_space-T1w_desc-preproc_dwi")
+        lps[:13].write(root, "sub-01/dwi/sub-01_space-MNI152NLin2009cAsym_desc-preproc_dwi")
+        np.savetxt(stem.with_suffix(".bvec"), lps.voxel_vectors.T)
+        if with_b_file:
+            np.savetxt(stem.with_suffix(".b"), np.c_[lps.directions, lps.bvals], header="history")
+        return {"input_type": "qsiprep"}
+
+    return write
+
+
+def by_hcp(root):
+    stem = phantom().stored_as("LAS").write(root, "01/T1w/Diffusion/data")
+    for name in ("bval", "bvec"):
+        stem.with_suffix(f".{name}").rename(stem.with_name(f"{name}s"))
+    return {"input_type": "hcpya"}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        *map(stored_as, ["LAS", "LPI", "PSR", "AIL"]),
+        as_scaled_integers_with_a_qform_only,
+        with_a_phase_image,
+        with_a_trace_and_a_blank_volume,
+        by_qsiprep(with_b_file=True),
+        by_qsiprep(with_b_file=False),
+        by_hcp,
+    ],
+)
+def test_every_form_of_a_scan_gives_the_same_mask_tensors_and_hash(root, clean, write):
+    options = write(root)
+    scan = preprocessed(root, **options if isinstance(options, dict) else {})
+    torch.testing.assert_close(tensors_of(scan), tensors_of(clean), atol=1e-4, rtol=0)
+    assert scan.source_hashes == clean.source_hashes
+
+
+def test_another_scan_has_another_hash(root, clean):
+    replace(phantom(), signal=phantom().signal + 1).write(root)
+    assert preprocessed(root).source_hashes != clean.source_hashes
+
+
+def test_the_sidecar_says_what_was_done_and_left_out(root):
+    with_a_trace_and_a_blank_volume(root)
+    phantom()[[0]].write(root, "sub-01/fmap/sub-01_dir-PA_epi", PA, tables=False)
+    (root / "dwi.json").write_text(json.dumps(AP))
+    sidecar = json.loads(preprocessed(root).sidecar.read_text())
+    assert sidecar["Correction"] == "none"
+    assert sidecar["Sources"] == ["bids:raw:sub-01/dwi/sub-01_dwi.nii.gz"]
+    notes = " ".join(sidecar["Notes"])
+    assert all(part in notes for part in ("Volumes 1 (", "Volumes 2 (", "epi.nii.gz was not used"))
+
+
+def test_split_shells_are_joined_whatever_their_gain_and_storage(root, clean):
+    phantom()[:13].write(root, "sub-01/dwi/sub-01_acq-low_run-1_dwi")
+    high = phantom()[13:].stored_as("PIL")
+    replace(high, signal=2.5 * high.signal).write(root, "sub-01/dwi/sub-01_acq-x_dwi")
+    scan = preprocessed(root)
+    planned = acquired_table(scans_of(root)[0], 50)
+    np.testing.assert_allclose(planned.directions, phantom().directions, atol=1e-6)
+    np.testing.assert_allclose(preprocessed_table(scan).directions, planned.directions, atol=0.01)
+    inside = in_ras(clean.mask) > 0
+    assert (tensors_of(scan) - tensors_of(clean))[inside].abs().median() < 0.005
+    assert "scaled by 0.4" in scan.notes[0]
+
+
+def test_an_opposed_run_arrives_as_b0s_in_the_first_runs_order(root):
+    phantom().write(root, sidecar=AP)
+    opposed = phantom()[[0, 1, 13]].stored_as("PSR")
+    opposed.write(root, "sub-01/fmap/sub-01_dir-PA_epi", {"PhaseEncodingDirection": "i-"}, False)
+    (series,) = load_scan(scans_of(root)[0], 50).opposed
+    assert (series.encoding.axis, series.encoding.polarity) == (1, 1)
+    np.testing.assert_array_equal(series.signal, phantom().signal[..., [0, 13]])
+    np.testing.assert_allclose(series.affine, phantom().affine, atol=1e-4)
+
+
+def test_damaged_voxels_give_finite_outputs_and_harm_no_others(root, clean):
+    damaged = phantom()[:]
+    x, y, z = np.array(damaged.signal.shape[:3]) // 2
+    damaged.signal[x, y, z], damaged.signal[x + 1, y, z] = np.nan, 0
+    damaged.signal[x, y + 1, z, 3:6] = [np.inf, -40, np.nan]
+    damaged.write(root)
+    scan = preprocessed(root)
+    assert in_ras(scan.dwi).isfinite().all()
+    assert tensors_of(scan).isfinite().all()
+    assert not in_ras(scan.mask)[x : x + 2, y, z].any()
+    assert ((tensors_of(scan) - tensors_of(clean)).abs().amax(-1) > 1e-4).sum() < 10
+
+
+def test_a_given_mask_on_another_grid_is_resampled_by_its_affine(root, clean):
+    phantom().write(root)
+    wanted = in_ras(clean.mask).numpy()
+    wanted[: len(wanted) // 2] = 0
+    halves = nib.affines.from_matvec(np.eye(3) / 2, [-0.25] * 3)
+    fine = nib.Nifti1Image(np.kron(wanted, np.ones((2, 2, 2))), phantom().affine @ halves)
+    fine.as_reoriented([[1, -1], [2, 1], [0, -1]]).to_filename(root.parent / "sub-01_mask.nii")
+    scan = preprocessed(root, masks=root.parent)
+    np.testing.assert_array_equal(in_ras(scan.mask), wanted)
+    assert "resampled" in scan.notes[0]
+
+
+def truncated(root):
+    path = phantom().write(root).with_suffix(".nii.gz")
+    path.write_bytes(path.read_bytes()[:-5000])
+
+
+def mostly_blank(root):
+    blank = phantom()[:]
+    blank.signal[..., 5:] = 0
+    blank.write(root)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda root: phantom()[1:13].write(root), "sub-01_dwi.bval: there is no b0"),
+        (lambda root: phantom()[[0, *[1, 2, 3, 4] * 3]].write(root), "6 independent"),
+        (lambda root: replace(phantom(), signal=0 * phantom().signal).write(root), "no signal"),
+        (mostly_blank, "too many volumes are blank"),
+        (truncated, "sub-01_dwi.nii.gz: not a whole NIfTI image"),
+    ],
+)
+def test_a_scan_that_cannot_be_fitted_names_the_cause_and_writes_nothing(root, write, message):
+    write(root)
+    with pytest.raises(InputError, match=message):
+        preprocessed(root)
+    assert not (root.parent / "out").exists()
+
+
+def test_a_flipped_table_in_one_of_two_runs_stops_the_scan_unless_trusted(root, data):
+    shutil.copytree(data / "clinical" / "sub-uih", root / "sub-uih", copy_function=shutil.copyfile)
+    bvec = root / "sub-uih/dwi/sub-uih_dir-PA_dwi.bvec"
+    np.savetxt(bvec, np.loadtxt(bvec) * [[1], [-1], [1]])
+    with pytest.raises(InputError, match=r"dir-PA_dwi\.bvec: .*negate y\. .*--trust-gradients"):
+        preprocessed(root, "uih")
+    assert not (root.parent / "out").exists()
+    assert "negate y" in preprocessed(root, "uih", trust_gradients=True).notes[-1]
+
+
+@pytest.mark.needs("mrconvert", "dwi2tensor", "tensor2metric")
+@pytest.mark.parametrize("strides", ["1,2,3,4", "-1,2,3,4", "3,-1,2,4"])
+@pytest.mark.parametrize("degrees", [0, 30])
+def test_mrtrix_finds_our_directions_in_the_input_and_the_output(root, strides, degrees):
+    def mrtrix(*words):
+        subprocess.run([*map(str, words), "-quiet", "-force", "-nthreads", "0"], check=True)
+
+    def directions(image, bvec, bval):
+        mrtrix("dwi2tensor", image, "-fslgrad", bvec, bval, root / "tensor.nii")
+        mrtrix("tensor2metric", root / "tensor.nii", "-modulate", "none", "-vector", root / "v.nii")
+        return in_ras(root / "v.nii").float()
+
+    turn = Rotation.from_rotvec(np.radians(degrees) * np.array([0.6, 0.48, 0.64])).as_matrix()
+    tilted = replace(phantom(), affine=nib.affines.from_matvec(turn) @ phantom().affine)
+    plain = tilted.write(root, "plain").with_suffix(".nii.gz")
+    # MRtrix3 writes the input too, from scanner axes, so no convention of ours goes into it.
+    np.savetxt(root / "plain.b", np.c_[tilted.directions @ turn.T, tilted.bvals])
+    (root / "sub-01/dwi").mkdir(parents=True)
+    image, bvec, bval = (root / f"sub-01/dwi/sub-01_dwi.{end}" for end in ("nii", "bvec", "bval"))
+    export = ("-strides", strides, "-export_grad_fsl", bvec, bval)
+    mrtrix("mrconvert", plain, image, "-grad", root / "plain.b", *export)
+
+    scan = preprocessed(root)
+    tensors = tensors_of(scan)
+    fibres = fractional_anisotropy(tensors / 1000) > 0.4
+    ours = principal_directions(tensors[fibres])
+    assert len(ours) > 100
+    for files in (image, bvec, bval), (scan.dwi, scan.bvec, scan.bval):
+        cosines = (directions(*files)[fibres] * ours).sum(-1).abs()
+        assert cosines.quantile(0.05) > np.cos(np.radians(3))

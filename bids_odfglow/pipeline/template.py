@@ -42,12 +42,11 @@ def init_template_wf(
     inputnode.inputs.trait_set(fits=list(fits), smooth_fwhm=smooth_fwhm, sloppy=sloppy)
     outputnode = Node(IdentityInterface(["space"]), name="outputnode")
     values = _VALUES_A_VOXEL * max(math.prod(read_header(f.scan.mask).shape) for f in fits)
-    threads = context.resources.threads_for(values)
 
     template = step_node(
         make_template,
         context,
-        threads=threads,
+        threads=context.resources.threads_for(values),
         mem_gb=memory_gb_for(values + _VALUES_A_TEMPLATE_SCAN * len(fits)),
         gpu=True,
         folder=folder,
@@ -74,7 +73,6 @@ def init_template_wf(
             context,
             name=f"{step.__name__}_{scan.scan.name}",
             owner=scan.scan.name,
-            threads=threads,
             mem_gb=memory_gb_for(values),
             fits=scan,
             **inputs,

@@ -1,6 +1,8 @@
 """From a scan's tensors and ODFs to points in the template's analysis mask."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,7 +11,12 @@ from torch import Tensor
 from bids_odfglow.diffusion.registration.resampling import Resampler
 from bids_odfglow.diffusion.tensor import by_blocks, fractional_anisotropy
 from bids_odfglow.geometry.fields import smooth
-from bids_odfglow.geometry.odf import amplitudes_of_tensor, root_of_amplitudes, root_of_odf
+from bids_odfglow.geometry.odf import (
+    ROOT_SPHERE,
+    amplitudes_of_tensor,
+    root_of_amplitudes,
+    root_of_odf,
+)
 from bids_odfglow.io.files import replacing
 from bids_odfglow.io.group_records import (
     MANIFOLDS,
@@ -27,6 +34,52 @@ from bids_odfglow.io.warps import read_grid
 DEFAULT_FWHM_VOXELS = 2
 
 
+@dataclass(frozen=True, eq=False)
+class Mover:
+    """Takes the values (voxels, ...) of a scan's brain mask to points in the analysis mask."""
+
+    resampler: Resampler
+    mask: Tensor
+    fwhm: list[float]
+    """In voxels along each axis."""
+
+    @classmethod
+    def of(
+        cls,
+        fits: Fits,
+        registered: Registered,
+        coverage: Coverage,
+        smooth_fwhm: float | None,
+        device: torch.device,
+    ) -> Self:
+        mask, grid = read_mask(coverage.mask).to(device), read_grid(coverage.mask)
+        resampler = Resampler.of_deformation(
+            read_image(registered.warp).to(device),
+            grid.affine,
+            mask,
+            read_header(fits.scan.mask).affine,
+            read_mask(fits.scan.mask).to(device),
+        )
+        return cls(resampler, mask, (_fwhm(smooth_fwhm, coverage) / grid.spacing).tolist())
+
+    def odf_points(self, odfs: Tensor) -> Tensor:
+        return self._root_points(by_blocks(root_of_odf, odfs))
+
+    def analytic_points(self, tensors: Tensor) -> Tensor:
+        """The ODF is that of the scan's own tensor, and is then moved as any other."""
+        return self._root_points(by_blocks(_analytic_root, tensors))
+
+    def tensor_points(self, tensors: Tensor) -> Tensor:
+        return smooth(MANIFOLDS["tensor"], self.resampler.tensors(tensors), self.mask, self.fwhm)
+
+    def fa_points(self, tensors: Tensor) -> Tensor:
+        fa = self.resampler.scalars(fractional_anisotropy(tensors)[:, None])
+        return smooth(MANIFOLDS["fa"], fa, self.mask, self.fwhm)
+
+    def _root_points(self, roots: Tensor) -> Tensor:
+        return smooth(ROOT_SPHERE, self.resampler.roots(roots), self.mask, self.fwhm)
+
+
 def normalize_scan(
     fits: Fits,
     generated: Image | None,
@@ -37,37 +90,28 @@ def normalize_scan(
     device: torch.device,
 ) -> Normalized:
     """Move every measure by the same warp, and smooth it within the analysis mask."""
-    scan_mask, mask = read_mask(fits.scan.mask), read_mask(coverage.mask).to(device)
-    grid = read_grid(coverage.mask)
-    fwhm = (_fwhm(smooth_fwhm, coverage) / grid.spacing).tolist()
-    resampler = Resampler.of_deformation(
-        read_image(registered.warp).to(device),
-        grid.affine,
-        mask,
-        read_header(fits.scan.mask).affine,
-        scan_mask.to(device),
-    )
+    mover = Mover.of(fits, registered, coverage, smooth_fwhm, device)
 
     def read(image: Image) -> Tensor:
-        return read_voxels(image.path, scan_mask).to(device)
+        return read_voxels(image.path, mover.resampler.scan_mask.cpu()).to(device)
 
     def write(measure: Measure, points: Tensor) -> Path:
         path = folder / f"{fits.scan.name}_{measure}.npy"
         with replacing(path) as partial:
-            np.save(partial, smooth(MANIFOLDS[measure], points, mask, fwhm).cpu().numpy())
+            np.save(partial, points.contiguous().cpu().numpy())
         return path
 
     def write_odf(measure: Measure, image: Image | None) -> Path | None:
-        return image and write(measure, resampler.roots(by_blocks(root_of_odf, read(image))))
+        return None if image is None else write(measure, mover.odf_points(read(image)))
 
     tensors = read(fits.short_tensor)
     return Normalized(
         fits.scan.name,
         reference=write_odf("reference", fits.reference),
         generated=write_odf("generated", generated),
-        analytic=write("analytic", resampler.roots(by_blocks(_analytic_root, tensors))),
-        tensor=write("tensor", resampler.tensors(tensors)),
-        fa=write("fa", resampler.scalars(fractional_anisotropy(tensors)[:, None])),
+        analytic=write("analytic", mover.analytic_points(tensors)),
+        tensor=write("tensor", mover.tensor_points(tensors)),
+        fa=write("fa", mover.fa_points(tensors)),
     )
 
 

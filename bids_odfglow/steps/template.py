@@ -22,6 +22,7 @@ from bids_odfglow.io.warps import (
 
 LEAST_FA = 0.15
 
+_SCANS = "scans"
 _LEAST_COVERAGE = 0.8
 """The share of the template's white matter below which the user hears what the mask lost."""
 
@@ -37,6 +38,9 @@ def make_template(
         f"The template aligns poorly with MNI152 (correlation {study.correlation:.2f}). Its "
         "coordinates are those of the cohort's mean position in the scanner, and no atlas applies."
     )
+    # Warps to an earlier template would mislead, and a scan now left out would keep its own.
+    for stale in (folder / _SCANS).glob("sub-*template_*.nii.gz"):
+        stale.unlink()
     return Template(
         write_image(folder / "desc-template_fa.nii.gz", anatomy.fa, affine),
         write_image(folder / "desc-template_md.nii.gz", anatomy.md, affine),
@@ -57,7 +61,7 @@ def register_scan(
     covered, native = quality.covered(moved), read_grid(fits.scan.mask)
 
     def file(ending: str) -> Path:
-        return folder / "scans" / f"{fits.scan.name}_{ending}.nii.gz"
+        return folder / _SCANS / f"{fits.scan.name}_{ending}.nii.gz"
 
     inverse = warp.inverse(native.positions(device))
     return Registered(

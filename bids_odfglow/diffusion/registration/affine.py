@@ -40,13 +40,18 @@ def find_pose(moving: Anatomy, fixed: Anatomy) -> Floats:
     # Any two brains correlate well where they barely touch, or where one is shrunk to a few voxels.
     evidence = correlation * (overlap * poses.det().clamp(0, 1)).sqrt()
     best = poses[evidence.nan_to_num(-1).argmax()]
-    return _descend(*_textures(moving, fixed, _FINE_VOXELS), best[None])[0].numpy()
+    fine = _textures(moving, fixed, _FINE_VOXELS, pose_scale(best.numpy()))
+    return _descend(*fine, best[None])[0].numpy()
 
 
 def pose_correlation(moving: Anatomy, fixed: Anatomy, pose: Floats) -> float:
     """The correlation of the two brains' texture, where they overlap."""
-    textures = _textures(moving, fixed, _FINE_VOXELS)
+    textures = _textures(moving, fixed, _FINE_VOXELS, pose_scale(pose))
     return _agreement(*textures, torch.from_numpy(pose)[None])[0].nan_to_num(0).item()
+
+
+def pose_scale(pose: Floats) -> float:
+    return float(np.cbrt(np.linalg.det(pose)))
 
 
 def mean_pose(poses: list[Floats], centre: Floats) -> Floats:
@@ -65,9 +70,12 @@ def _spacing(fixed: Anatomy, voxels: int) -> float:
     return max(fixed.grid.length / voxels, fixed.grid.voxel_size)
 
 
-def _textures(moving: Anatomy, fixed: Anatomy, voxels: int) -> tuple[Features, Features]:
+def _textures(
+    moving: Anatomy, fixed: Anatomy, voxels: int, scale: float = 1.0
+) -> tuple[Features, Features]:
+    """`scale` is the moving brain's size over the fixed one's."""
     spacing = _spacing(fixed, voxels)
-    return moving.texture(spacing, _WINDOW), fixed.texture(spacing, _WINDOW)
+    return moving.texture(scale * spacing, _WINDOW), fixed.texture(spacing, _WINDOW)
 
 
 def _starts(moving: Anatomy, fixed: Anatomy) -> Tensor:
@@ -125,10 +133,11 @@ def _descend(moving: Features, fixed: Features, poses: Tensor) -> Tensor:
     radius = fixed.grid.length / 4
     frame = torch.diag(torch.tensor([radius, radius, radius, 1.0], dtype=torch.float64))
     frame[:3, 3] = positions.mean(1)
-    local = torch.cat([(positions - positions.mean(1, True)) / radius, trust[None] ** 0])
+    local = torch.cat(
+        [(positions - positions.mean(1, True)) / radius, torch.ones_like(trust)[None]]
+    )
     slopes = radius * fixed.grid.gradient(fixed.values)[..., used]
     jacobian = (slopes[:, None] * local[:, None]).flatten(0, 1)
-    hessian = None
     for step in range(_STEPS):
         values, weight = moving.at(_moved(poses, positions))
         weight = weight * trust
@@ -136,7 +145,7 @@ def _descend(moving: Features, fixed: Features, poses: Tensor) -> Tensor:
         gain = (weighted * values).sum(2, True) / (weighted * target).sum(2, True).clamp_min(1e-9)
         residual = weight * (values - gain * target) / gain.clamp_min(0.4)
         gradient = torch.einsum("kcn,cpn->pk", jacobian, residual).double().cpu()
-        if hessian is None or step % 4 == 0:
+        if step % 4 == 0:
             scaled = (jacobian * weight[:, None, None]).flatten(2)
             hessian = (scaled @ jacobian.flatten(1).T).double().cpu()
         change = _step(hessian, gradient, poses)

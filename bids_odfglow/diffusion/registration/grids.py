@@ -8,15 +8,16 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from bids_odfglow.diffusion.gradients import Floats
 
 
-def transformed(matrix: Floats | Tensor, positions: Tensor) -> Tensor:
+def transformed(matrix: NDArray[np.floating], positions: Tensor) -> Tensor:
     """Positions (3, ...) under an affine matrix (4, 4)."""
-    rows = torch.as_tensor(matrix[:3]).to(positions)
+    rows = torch.from_numpy(matrix[:3]).to(positions)
     return torch.addmm(rows[:, 3:], rows[:, :3], positions.flatten(1)).view(positions.shape)
 
 
@@ -67,13 +68,15 @@ class Grid:
         to_unit_cube = np.diag([*(2 / np.array(self.shape)), 1.0])
         to_unit_cube[:3, 3] = 1 / np.array(self.shape) - 1
         unit = transformed((to_unit_cube @ np.linalg.inv(self.affine))[[2, 1, 0, 3]], positions)
+        # On a CPU, torch shares out only the batch axis among its threads.
+        batches = positions.shape[1] if positions.ndim > 2 else 1
         values = grid_sample(
-            image[None],
-            unit.flatten(1).T[None, None, None],
+            image.expand(batches, *image.shape),
+            unit.flatten(1).T.reshape(batches, 1, 1, -1, 3),
             padding_mode="border" if extend else "zeros",
             align_corners=False,
         )
-        return values.view(len(image), *positions.shape[1:])
+        return values.transpose(0, 1).reshape(len(image), *positions.shape[1:]).contiguous()
 
     def blur(self, image: Tensor, sigma: float, onto: "Grid | None" = None) -> Tensor:
         """The image under a Gaussian of `sigma` mm, on this grid or another of the same box.
@@ -86,8 +89,7 @@ class Grid:
                 self.shape, (onto or self).shape, self.spacing, strict=True
             )
         )
-        image = (x @ image.flatten(2)).unflatten(2, image.shape[2:])
-        return y @ image @ z.T
+        return y @ (x @ image.flatten(2)).view(len(image), len(x), *image.shape[2:]) @ z.T
 
     def gradient(self, image: Tensor) -> Tensor:
         """Derivatives (3, channels, x, y, z) along the scanner's axes, per mm."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.registration.affine import find_pose
+from bids_odfglow.diffusion.registration.affine import find_pose, pose_scale
 from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 
@@ -59,7 +59,7 @@ def find_warp(moving: Anatomy, fixed: Anatomy, pose: Floats, steps: tuple[int, .
     """Deform from coarse to fine, with this many steps at each level."""
     knots = fixed.grid.coarsened(fixed.grid.length)
     warp = Warp(pose, knots, fixed.fa.new_zeros(3, *knots.shape))
-    scale = float(np.cbrt(np.linalg.det(pose)))
+    scale = pose_scale(pose)
     for level, count in zip(reversed(range(len(steps))), steps, strict=True):
         spacing = fixed.grid.voxel_size * 2**level
         if not count or (level and fixed.grid.length / spacing < _LEAST_VOXELS):
@@ -93,7 +93,7 @@ def _flow(grid: Grid, velocity: Tensor) -> Tensor:
     """The displacement after unit time, by scaling and squaring (Arsigny et al. 2006)."""
     longest = velocity.abs().max().item() / grid.spacing.min()
     squarings = math.ceil(math.log2(max(8 * longest, 1)))
-    positions, displacement = grid.positions(velocity.device), velocity / 2**squarings
+    positions, displacement = grid.positions(velocity.device), velocity * 0.5**squarings
     for _ in range(squarings):
         displacement = _moved(grid, displacement, positions + displacement) - positions
     return displacement

@@ -20,6 +20,8 @@ _LEAST_CORRELATION = 0.6
 _LEAST_WHOLE_CORRELATION, _LEAST_WHOLE_DICE = 0.4, 0.85
 """Less will do where the outlines match as well. A brain back to front reaches 0.36."""
 
+_LEAST_SHARE = 0.2
+"""Where fewer of the brains reach, the mean is a fringe of noise."""
 _WORKING_VOXELS = 72
 """The most voxels along a brain while the template's shape is found."""
 _ROUNDS = ((STEPS[0], STEPS[1], 0), STEPS)
@@ -56,7 +58,7 @@ def build_template(
     positions = template.grid.positions(device)
     for steps in (SLOPPY_STEPS,) if sloppy else _ROUNDS:
         warps = [find_warp(b, template, p, steps) for b, p in zip(brains, poses, strict=True)]
-        drift = sum(warp.velocity for warp in warps) / len(warps)
+        drift = sum((warp.velocity for warp in warps), torch.zeros(())) / len(warps)
         warps = [replace(warp, velocity=warp.velocity - drift) for warp in warps]
         template = _average(template.grid, brains, (warp.forward(positions) for warp in warps))
 
@@ -66,7 +68,10 @@ def build_template(
     grid = Grid.around(extent, round(median(sizes), 2))
     positions = transformed(pose, grid.positions(device))
     anatomy = _average(grid, (load() for load in scans), (w.forward(positions) for w in warps))
-    return StudyTemplate(anatomy, correlation, aligned)
+    fa, md, brain = (
+        each * (anatomy.brain >= _LEAST_SHARE) for each in (anatomy.fa, anatomy.md, anatomy.brain)
+    )
+    return StudyTemplate(Anatomy(grid, fa, md, brain, anatomy.seen), correlation, aligned)
 
 
 def _align(template: Anatomy, standard: Anatomy) -> tuple[Floats, float, bool]:

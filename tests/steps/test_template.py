@@ -1,0 +1,145 @@
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from bids_odfglow.errors import DataError, InputError
+from bids_odfglow.geometry.matrices import congruence
+from bids_odfglow.geometry.odf import ROOT_SPHERE
+from bids_odfglow.io.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.steps.atlas import labels_on_template
+from bids_odfglow.steps.normalize import normalize_scan
+from bids_odfglow.steps.template import find_coverage, make_template, register_scan
+from tests.brains import phantom
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("template")
+
+
+@pytest.fixture(scope="module")
+def fits(folder):
+    return tuple(phantom(seed, 8).written(folder, f"0{seed}") for seed in range(3))
+
+
+@pytest.fixture(scope="module")
+def template(fits, folder):
+    return make_template(fits, True, folder, CPU)
+
+
+@pytest.fixture(scope="module")
+def registered(fits, template, folder):
+    return tuple(register_scan(each, template, True, folder, CPU) for each in fits)
+
+
+def test_the_template_ignores_the_scans_order_and_drops_earlier_warps(fits, template, tmp_path):
+    earlier = register_scan(fits[0], template, True, tmp_path, CPU)
+    assert (
+        make_template(fits[::-1], True, tmp_path, CPU).fa.read_bytes() == template.fa.read_bytes()
+    )
+    assert not any(earlier.warp.parent.iterdir())
+
+
+@pytest.mark.needs("mrtransform")
+def test_mrtrix_applies_both_warps(fits, registered, tmp_path):
+    def moved(image, warp):
+        result = tmp_path / "moved.nii"
+        options = ["-warp", warp, "-interp", "linear", "-strides", warp, "-quiet", "-force"]
+        subprocess.run(["mrtransform", image, result, *options], check=True)
+        return read_image(result)
+
+    scan, inside = registered[1], read_image(registered[1].fa) > 0.25
+    difference = moved(fits[1].short_fa.path, scan.warp) - read_image(scan.fa)
+    assert difference[inside].abs().quantile(0.9) < 1e-4
+    own = moved(scan.warp, scan.inverse_warp)[read_mask(fits[1].scan.mask)]
+    voxels, affine = read_mask(fits[1].scan.mask).nonzero(), read_header(scan.inverse_warp).affine
+    expected = voxels.numpy() @ affine[:3, :3].T + affine[:3, 3]
+    assert np.quantile(np.linalg.norm(own.numpy() - expected, axis=1), 0.95) < 0.4
+
+
+def test_a_turned_head_gives_the_same_points(fits, template, registered, tmp_path, device):
+    brain, matrix = phantom(0, 8), np.eye(4)
+    matrix[:3, :3] = Rotation.from_rotvec([0.4, 0.1, -0.2]).as_matrix()
+    tensors = congruence(torch.from_numpy(matrix[:3, :3]).float(), brain.tensors)
+    turned = replace(brain, tensors=tensors, affine=matrix @ brain.affine).written(tmp_path, "t")
+    scans = (registered[0], register_scan(turned, template, True, tmp_path, device), registered[1])
+    coverage = find_coverage(template, scans, tmp_path)
+    first, same, other = (
+        normalize_scan(each, None, scan, coverage, None, tmp_path, device)
+        for each, scan in zip((fits[0], turned, fits[1]), scans, strict=True)
+    )
+    for measure in ("reference", "analytic", "tensor", "fa"):
+        own, *rest = (np.load(each.points(measure)) for each in (first, same, other))
+        near, far = (np.linalg.norm(points - own, axis=1).mean() for points in rest)
+        assert near < 0.05 * far
+    reference, analytic = (torch.from_numpy(np.load(p)) for p in (first.reference, first.analytic))
+    assert ROOT_SPHERE.distance(reference, analytic).mean() < 1e-3
+
+
+def test_a_failed_scan_is_named_and_a_slab_limits_the_mask(template, registered, tmp_path):
+    brain = phantom(0, 8)
+    slab = brain.slab(9, 16).written(tmp_path, "slab")
+    flipped = replace(brain, affine=np.diag([1, -1, -1, 1]) @ brain.affine).written(
+        tmp_path, "flip"
+    )
+    odd = [register_scan(each, template, True, tmp_path, CPU) for each in (slab, flipped)]
+    coverage = find_coverage(template, (*registered, *odd), tmp_path)
+    assert [name.participant for name in coverage.outliers] == ["flip"]
+    assert "sub-flip" in coverage.notes[0]
+    assert "sub-slab covers the least" in coverage.notes[1]
+    assert not (read_mask(coverage.mask) & ~read_mask(odd[0].covered)).any()
+    assert read_image(coverage.mean_fa)[read_mask(coverage.mask)].min() > 0.15
+    table = pd.read_csv(coverage.quality, sep="\t")
+    assert table.participant_id[table.outlier].tolist() == ["sub-flip"]
+
+
+def test_scans_with_nothing_in_common_are_refused(template, registered, tmp_path):
+    nothing = torch.zeros_like(read_mask(registered[0].covered))
+    covered = write_image(tmp_path / "none.nii", nothing, read_header(template.fa).affine)
+    with pytest.raises(DataError, match="sub-00 covers the least, 0%"):
+        find_coverage(template, (replace(registered[0], covered=covered), registered[1]), tmp_path)
+
+
+def quadrants(path, flip=False):
+    """Labels 1 to 4 by the signs of x and y, within 40 mm of the origin."""
+    index = (torch.arange(40) >= 20).float()
+    labels = (1 + index[:, None, None] + 2 * index[:, None]).expand(40, 40, 40)
+    affine = np.array([[2, 0, 0, -39], [0, 2, 0, -39], [0, 0, 2, -39], [0, 0, 0, 1.0]])
+    if flip:
+        labels, affine[0] = labels.flip(0), -affine[0]
+    return write_image(path, labels, affine)
+
+
+def test_labels_land_at_their_coordinates_however_they_are_stored(template, tmp_path):
+    template = replace(template, in_mni=True)
+    labels = labels_on_template(quadrants(tmp_path / "ras.nii"), template)
+    assert labels.equal(labels_on_template(quadrants(tmp_path / "las.nii", flip=True), template))
+    to_voxel = np.linalg.inv(read_header(template.fa).affine)
+    for x, y, label in [(-16, -16, 1), (16, -16, 2), (-16, 16, 3), (16, 16, 4), (56, 0, 0)]:
+        assert labels[*np.rint(to_voxel @ [x, y, 0, 1]).astype(int)[:3]] == label
+
+
+@pytest.mark.parametrize(
+    ("values", "shift", "cause"),
+    [
+        (torch.full((4, 4, 4), 0.5), 0, "fractions"),
+        (torch.ones(4, 4, 4, 2), 0, "2 volumes"),
+        (torch.zeros(4, 4, 4), 0, "no label"),
+        (torch.ones(4, 4, 4), 150, "outside MNI152"),
+        (torch.ones(4, 4, 4), 0, "aligns poorly"),
+    ],
+)
+def test_an_unusable_atlas_is_refused(template, tmp_path, values, shift, cause):
+    affine = np.eye(4)
+    affine[:3, 3] = shift
+    with pytest.raises(InputError, match=cause):
+        labels_on_template(
+            write_image(tmp_path / "atlas.nii", values, affine), replace(template, in_mni=False)
+        )

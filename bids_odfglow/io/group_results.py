@@ -123,7 +123,7 @@ class GroupWriter:
     mask: Tensor
     affine: Floats
 
-    def write(self, name: str, voxels: Tensor, outside: float = 0.0, **fields: object) -> Image:
+    def write(self, name: str, voxels: Tensor, outside: float = 0.0, /, **fields: object) -> Image:
         path = self.folder / f"{name}.nii.gz"
         if outside:
             volume = voxels.new_full(self.mask.shape, outside).masked_scatter_(self.mask, voxels)

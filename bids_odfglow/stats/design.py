@@ -43,7 +43,7 @@ class Design:
     @property
     def df(self) -> int:
         """The residual degrees of freedom."""
-        return len(self.tested) - self.blocks.shape[1] - self.covariates.shape[1] - 1
+        return len(self.tested) - len(self.blocks.T) - len(self.covariates.T) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +156,8 @@ def _check_rank(covariates: Mapping[str, Floats], n: int) -> None:
 
 
 def _standardised(columns: Floats) -> Floats:
-    scaled: Floats = (columns - columns.mean(0)) / np.ptp(columns, axis=0).clip(_ROUNDING)
+    ranges = np.ptp(columns, axis=0)
+    scaled: Floats = (columns - columns.mean(0)) / np.where(ranges > 0, ranges, np.inf)
     return scaled
 
 

@@ -24,9 +24,9 @@ class Overlap:
     iou_low: float
     iou_high: float
     """A 95% interval, from resampling patches of the brain."""
-    chance: float
+    iou_chance: float
     """The mean IoU of the other relabellings in which either measure finds anything."""
-    chance_high: float
+    iou_chance_high: float
     """Their 95th percentile."""
     unsupported: float
     """The share of the measure's significant voxels that are not the reference's."""
@@ -64,8 +64,8 @@ def overlap(
         iou=float(shared[0] / joint[0]) if joint[0] else math.nan,
         iou_low=_percentile(resampled, 2.5),
         iou_high=_percentile(resampled, 97.5),
-        chance=float(null.mean()) if len(null) else math.nan,
-        chance_high=_percentile(null, 95),
+        iou_chance=float(null.mean()) if len(null) else math.nan,
+        iou_chance_high=_percentile(null, 95),
         unsupported=float(1 - shared[0] / found[0]) if found[0] else math.nan,
         voxels=int(found[0]),
         reference_voxels=int(expected[0]),

@@ -13,13 +13,15 @@ from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.means import frechet_mean
 from bids_odfglow.stats.design import Relabellings
 from bids_odfglow.stats.multiplicity import false_discovery, tail_share
-from bids_odfglow.stats.pseudo_f import PseudoF, tile_values
+from bids_odfglow.stats.pseudo_f import PseudoF
 
 HEIGHT_STEP = 0.1
 """The z of one step of `heights`."""
 
 _CPU = torch.device("cpu")
 _SLAB_VALUES = 2**24
+_CPU_BLOCK_VALUES = 2**21
+_GPU_BLOCK_VALUES = 2**27
 # E[X^k] = 2^k Gamma(k + 1/2) / Gamma(1/2) for a chi-square X with one degree of freedom.
 _ROOT_MEAN, _ROOT_SQUARE = (2**k * math.gamma(k + 0.5) / math.gamma(0.5) for k in (1 / 3, 2 / 3))
 
@@ -151,7 +153,8 @@ def _tangent_vectors(manifold: Manifold, points: Tensor) -> Tensor:
 def _blocks(points: Points, count: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
     """Read long runs of voxels, which suits disks, and hand out short ones, which suits caches."""
     voxels, participants, size = points.shape
-    width = max(tile_values(device) // max(count, participants * size), 16)
+    values = _CPU_BLOCK_VALUES if device.type == "cpu" else _GPU_BLOCK_VALUES
+    width = 32 * max(values // max(count, participants * size) // 32, 1)
     slab = width * max(_SLAB_VALUES // (width * participants * size), 1)
     for start in range(0, voxels, slab):
         for block in points[start : start + slab].to(device).float().split(width):

@@ -71,7 +71,7 @@ def choose_cohort(
     contrast = without(contrast, excluded)
     names = [member.name for member in contrast.members]
     short = [name for name in names if fitted[name].reference is None]
-    conditions = {name: _conditions(fitted[name], made.get(name), not short) for name in names}
+    conditions = {name: _conditions(fitted[name], made.get(name)) for name in names}
     members = (replace(m, block="; ".join(conditions[m.name].values())) for m in contrast.members)
     contrast = replace(contrast, members=tuple(members))
     differences = list(_differences(contrast, conditions))
@@ -89,7 +89,6 @@ def choose_cohort(
         tuple(sorted(excluded, key=lambda exclusion: exclusion.participant)),
         (
             *_describe(contrast, relabellings),
-            *_left_out(excluded),
             *differences,
             *_lacking(names, short, unmeasured),
             *[_NO_HALVES] * (settings.split_half and not split_half),
@@ -134,10 +133,10 @@ def _motion(contrast: Contrast, fitted: Mapping[ScanName, Fits]) -> dict[ScanNam
     return known
 
 
-def _conditions(fits: Fits, generated: Generated | None, with_reference: bool) -> dict[str, str]:
+def _conditions(fits: Fits, generated: Generated | None) -> dict[str, str]:
     """What would set two scans apart even if the brains were the same."""
     protocol = fits.protocol
-    if with_reference:
+    if fits.reference:
         protocol += f" out of {describe_protocol(preprocessed_table(fits.scan))}"
     model = {"model": generated.model} if generated else {}
     return {"protocol": protocol, "correction": f"correction {fits.scan.correction}", **model}

@@ -82,11 +82,12 @@ def compare_groups(
         image = writer.write(name, voxels, float(is_p), Description=_DESCRIPTIONS[stat], **common)
         return StatMap(stat, image, int((voxels < ALPHA).sum()) if is_p else None)
 
+    regions_file = folder / f"desc-{measure}_regions.tsv"
     return Tested(
         measure,
         tuple(write(stat, voxels) for stat, voxels in values.items()),
         write_clusters(folder / f"desc-{measure}_clusters.tsv", values, writer, on_mask),
-        on_mask and write_regions(folder / f"desc-{measure}_regions.tsv", outcome, on_mask),
+        write_regions(regions_file, outcome, on_mask) if on_mask else None,
         findings_file and _keep_findings(findings_file, outcome, p_maps),
         len(relabellings),
         relabellings.exact,

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bids_odfglow.geometry.bridges import diffusion_mean
 from bids_odfglow.geometry.means import frechet_mean
 from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_of_root
 from bids_odfglow.io.derivatives import ODF_ENCODING
@@ -74,8 +75,6 @@ def _average(
         if diffusion_time is None:
             mean = frechet_mean(ROOT_SPHERE, points)
         else:
-            from bids_odfglow.geometry.bridges import diffusion_mean
-
             mean = diffusion_mean(ROOT_SPHERE, points, None, diffusion_time, generator=generator)
         distances = ROOT_SPHERE.distance(mean[:, None], points)
         odfs[start + finite] = odf_of_root(mean).cpu()

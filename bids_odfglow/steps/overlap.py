@@ -28,7 +28,9 @@ def tabulate_overlap(
 
     files = {each.measure: each.findings for each in tested if each.findings}
     reference = files.pop("reference")
-    pairs = {measure: (path, reference) for measure, path in files.items()}
+    pairs: dict[str, tuple[Path, Path]] = {
+        measure: (path, reference) for measure, path in files.items()
+    }
     if halves:
         pairs["split-half"] = (halves.first, halves.second)
     fwhm_voxels = space.smooth_fwhm / read_grid(space.coverage.mask).voxel_size
@@ -46,7 +48,7 @@ def tabulate_overlap(
                 where = {"measure": measure, "correction": correction, "threshold": threshold}
                 curve.append(where | cells)
                 if threshold == ALPHA:
-                    suffix = "" if correction == "p" else "_" + correction.removeprefix("p")
+                    suffix = "" if correction == "p" else f"_{correction}"
                     row |= {name + suffix: value for name, value in cells.items()}
         table.append(row)
     return OverlapTables(

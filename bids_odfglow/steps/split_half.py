@@ -17,6 +17,7 @@ from bids_odfglow.io.images import read_mask, read_voxels
 from bids_odfglow.io.records import Fits, ScanName
 from bids_odfglow.steps.compare import find_in_odfs
 from bids_odfglow.steps.contrast import relabellings_of
+from bids_odfglow.steps.normalize import Mover
 
 LEAST_DIRECTIONS = harmonic_count(ORDER)
 """What each half needs for a reference ODF."""
@@ -61,8 +62,6 @@ def can_be_split(fits: Fits) -> bool:
 
 def normalize_halves(fits: Fits, space: CommonSpace, folder: Path, device: torch.device) -> Halves:
     """Fit each half of the whole scan, and move it as the reference was moved."""
-    from bids_odfglow.steps.normalize import Mover
-
     name, table = fits.scan.name, preprocessed_table(fits.scan)
     signal = read_voxels(fits.scan.dwi, read_mask(fits.scan.mask)).to(device)
     registered = next(each for each in space.registered if each.name == name)

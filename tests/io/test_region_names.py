@@ -1,0 +1,48 @@
+import pytest
+
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.region_names import read_region_names
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"index\tname\tcolor\n1\tGenu\t#f00\n12\tFornix\t#0f0\n",
+        b'\xef\xbb\xbfName,Index\r\nGenu,1\r\n"Fornix",12\r\n,\r\n',
+        b"label;region\n1.0;Genu\n12.0;Fornix",
+        b"1\tGenu\r\n12\tFornix\r\n\r\n",
+        b"# a colour table\n  1   Genu   255 0 0 0\n 12   Fornix 0 255 0 0\n",
+        b"1\tGenu\n12  Fornix\n",
+        "id\tlabel\n1\tGenu\n12\tFornix\n".encode("utf-16"),
+    ],
+)
+def test_tables_as_atlases_ship_them(content, tmp_path):
+    (path := tmp_path / "names").write_bytes(content)
+    assert read_region_names(path) == {1: "Genu", 12: "Fornix"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 Genu, left side\n2 Fornix\n",
+        "1 Genu, left side 255 0 0 0\n2 Fornix 0 9 0 0\n",
+        '1,"Genu, left side"\n2,Fornix\n',
+    ],
+)
+def test_names_keep_their_spaces_and_commas(text, tmp_path):
+    (path := tmp_path / "names").write_text(text)
+    assert read_region_names(path) == {1: "Genu, left side", 2: "Fornix"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names no regions"),
+        ("Genu\nFornix\n", "'Fornix' is not a label's number and its name"),
+        ("1 Genu\n1 Fornix\n", "label 1 two names"),
+    ],
+)
+def test_what_is_no_table_of_names(text, message, tmp_path):
+    (path := tmp_path / "names").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_region_names(path)

@@ -1,0 +1,123 @@
+import json
+import shutil
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import ndimage
+
+from bids_odfglow.diffusion.short_scan import draw_short_scan
+from bids_odfglow.io.dataset import open_dataset
+from bids_odfglow.io.gradients import preprocessed_table
+from bids_odfglow.io.records import Generated
+from bids_odfglow.pipeline.group import run_group
+from bids_odfglow.pipeline.nodes import Context
+from bids_odfglow.pipeline.resources import Resources
+from bids_odfglow.pipeline.runner import running
+from bids_odfglow.settings import Settings
+from bids_odfglow.simulate.cohort import simulate_cohort
+from bids_odfglow.simulate.options import CohortSettings
+from bids_odfglow.steps.fit import fit_scan
+from bids_odfglow.steps.preprocess import preprocess_scan
+
+CPU = torch.device("cpu")
+MEASURES = ("reference", "generated", "analytic", "tensor", "fa")
+
+
+def image(path):
+    return nib.load(path).get_fdata()
+
+
+def table(path):
+    return pd.read_csv(path, sep="\t", na_values="n/a", keep_default_na=False)
+
+
+def fitted(settings):
+    dataset = open_dataset(settings)
+    for label in dataset.participants:
+        (scan,) = dataset.scans(label)
+        scan = preprocess_scan(scan, settings.output_dir, "none", 50, True, CPU)
+        short = tuple(draw_short_scan(preprocessed_table(scan), None, 0).tolist())
+        yield fit_scan(scan, short, "rest", settings.output_dir, CPU)
+
+
+def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
+    """The generated ODFs are copies of the references here, so those two must agree fully."""
+    bids, out = tmp_path / "bids", tmp_path / "out"
+    cohort = CohortSettings(participants=13, voxel_size=8, effect_size=1.2)
+    truth = simulate_cohort(bids, cohort) / "space-common_desc-effect_mask.nii.gz"
+    effect = nib.load(truth)
+    labels = np.where(ndimage.binary_dilation(effect.get_fdata()), 7, 3).astype(np.int16)
+    labels[: len(labels) // 2] *= labels[: len(labels) // 2] == 3
+    atlas = tmp_path / "atlas.nii.gz", tmp_path / "names.txt"
+    nib.save(nib.Nifti1Image(labels * (np.indices(labels.shape)[2] > 4), effect.affine), atlas[0])
+    atlas[1].write_text("3 rest\n7 =planted\n")
+    settings = Settings(
+        **{"bids_dir": bids, "output_dir": out, "level": "group", "nprocs": 1, "device": "cpu"},
+        **{"permutations": 1000, "atlas": atlas, "split_half": True, "sloppy": True},
+    )
+    fits = list(fitted(settings))
+    generated = [
+        Generated(f, *[f.reference] * 3, (), "pretrained", None, index == 12, 0.5)
+        for index, f in enumerate(fits)
+    ]
+    context = Context(out, tmp_path / "work", Resources.of(settings))
+    with running(settings, context) as runner:
+        result = run_group(runner, fits[::-1], generated)
+
+    folder = out / "group" / "sex"
+    mask = image(folder / "desc-analysis_mask.nii.gz") > 0
+    for measure in MEASURES:
+        maps = {
+            stat: image(folder / f"desc-{measure}_stat-{stat}_statmap.nii.gz")
+            for stat in ("z", "effect", "p", "pfdr", "pfwe", "ptfce")
+        }
+        for stat in ("p", "pfdr", "pfwe", "ptfce"):
+            assert (maps[stat][~mask] == 1).all()
+            # 6 against 6 is tested exactly, and a labelling ties with its mirror image.
+            assert maps[stat].min() >= np.float32(2 / 924)
+        assert (maps["pfdr"] >= maps["p"]).all()
+        assert (maps["pfwe"] >= maps["p"]).all()
+        assert (maps["effect"].min() < 0) == (measure == "fa")
+
+    centre = json.loads((truth.parent / "truth.json").read_text())["Effect"]["Centre"]
+    largest = table(folder / "desc-reference_clusters.tsv").iloc[0]
+    assert np.linalg.norm(largest[["x", "y", "z"]].to_numpy(float) - centre) < 20
+    regions = table(folder / "desc-reference_regions.tsv").set_index("name")
+    assert regions.loc["'=planted", "pfwe"] < 0.01
+    assert regions["z"].idxmax() == "'=planted"
+
+    iou = table(result.iou).set_index("measure")
+    assert list(iou.index) == [*MEASURES[1:], "split-half"]
+    assert list(iou.loc["generated", ["iou", "iou_chance", "iou_ptfce", "unsupported"]]) == [
+        1,
+        1,
+        1,
+        0,
+    ]
+    ours, theirs = (image(folder / f"desc-{m}_stat-p_statmap.nii.gz") < 0.05 for m in MEASURES[::3])
+    assert iou.loc["tensor", "iou"] == pytest.approx(
+        (ours & theirs).sum() / (ours | theirs).sum(), abs=1e-4
+    )
+    assert iou.loc["fa", "iou_chance"] < iou.loc["split-half", "iou_chance"] < 1
+
+    people = table(result.cohort).set_index("participant_id")
+    assert list(people["included"]) == ["yes"] * 12 + ["no"]
+    assert "trained on this scan" in people.loc["sub-13", "reason"]
+
+    means = [image(folder / f"group-{s}_desc-reference_param-odf_dwimap.nii.gz") for s in "FM"]
+    assert means[0][mask, 0] == pytest.approx(1 / np.sqrt(4 * np.pi))
+    apart = np.linalg.norm(means[0] - means[1], axis=-1)
+    assert image(folder / "desc-reference_stat-p_statmap.nii.gz").flat[apart.argmax()] < 0.05
+
+    # Without the model, the atlas and the halves, what only they gave must go.
+    shutil.rmtree(context.work / "group" / "group-sex")
+    plain = replace(settings, atlas=(), split_half=False, exclude=("sub-13",), permutations=99)
+    with running(plain, context) as runner:
+        again = run_group(runner, fits)
+    assert not [*folder.glob("*generated*"), *folder.glob("*regions*")]
+    assert list(table(again.iou)["measure"]) == list(MEASURES[2:])
+    assert "by 99 permutations" in again.notes[0]

@@ -1,0 +1,141 @@
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from bids_odfglow.errors import DataError
+from bids_odfglow.stats.design import make_design, relabel
+from bids_odfglow.stats.exchange import random_orders
+from bids_odfglow.stats.variables import choose_levels, encode_covariate
+
+# Two pairs of twins, twins with a sibling, a pair of siblings, and two people alone.
+FAMILIES = list("aabbcccddef")
+KINDS = [*["MZ"] * 4, "MZ", "sib", "MZ", "sib", "sib", "MZ", "sib"]
+
+
+def allowed(order, blocks, families, kinds):
+    """The definition: blocks stay, relatives stay relatives, and those with any keep their kind."""
+    blocks, families, kinds, order = map(np.array, (blocks, families, kinds, order))
+    related = families[:, None] == families
+    return (
+        (blocks[order] == blocks).all()
+        and (related[np.ix_(order, order)] == related).all()
+        and ((kinds[order] == kinds) | (related.sum(1) == 1)).all()
+    )
+
+
+def test_random_orders_are_uniform_over_those_allowed():
+    design = make_design(np.arange(11), families=FAMILIES, kinds=KINDS)
+    drawn = Counter(map(tuple, random_orders(design.classes, 6400, seed=0)))
+    assert all(allowed(order, [0] * 11, FAMILIES, KINDS) for order in drawn)
+    assert len(drawn) == (2 * 2 * 2) * 2 * 2 * 2
+    assert stats.chisquare(list(drawn.values())).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    ("blocks", "families"),
+    [
+        ("0000000", "abcdefg"),
+        ("0000111", "abcdefg"),
+        ("0000000", "aabbcde"),
+        ("0101001", "aabbcde"),
+    ],
+)
+def test_exact_relabellings_are_each_arrangement_once(blocks, families):
+    tested, kinds = np.array([0, 1, 1, 1, 0, 1, 0]), [0] * 7
+    blocks, families = list(blocks), list(families)
+    orders = [o for o in permutations(range(7)) if allowed(o, blocks, families, kinds)]
+    expected = sorted({tuple(tested[list(order)]) for order in orders})
+    design = make_design(tested, blocks=blocks, families=families)
+    exact = relabel(design, len(expected))
+    assert exact.exact
+    assert exact.orders[0].tolist() == list(range(7))
+    assert sorted(map(tuple, tested[exact.orders])) == expected
+    assert not relabel(design, len(expected) - 1).exact
+
+
+def test_the_seed_decides_the_draw():
+    design = make_design(np.arange(30) % 2)
+    first, same, other = (relabel(design, 50, seed).orders for seed in (1, 1, 2))
+    assert first.shape == (51, 30)
+    assert (first == same).all()
+    assert (first != other).any()
+
+
+SEX, AGE = np.arange(8) % 2, np.array([31, 22, 25, 40, 28, 29, 33, 27.0])
+
+
+@pytest.mark.parametrize(
+    ("tested", "options", "message"),
+    [
+        (np.ones(8), {}, "same value"),
+        ([0, 0, 0, 1], {}, "3 and 1 participants"),
+        (SEX, {"covariates": {"height": 160 + 15 * SEX}}, "confounded with height"),
+        (SEX, {"blocks": SEX.tolist()}, "confounded with the blocks"),
+        (SEX, {"covariates": {"age": AGE, "months": 12 * AGE}}, "months repeats what age"),
+        (SEX, {"covariates": {"site": np.ones(8)}}, "site is the same for everyone"),
+        (SEX, {"covariates": {"site": np.ones((8, 0))}}, "site is the same for everyone"),
+        (SEX, {"covariates": {"id": np.eye(8)[:, 2:]}}, "8 participants are too few"),
+        (SEX, {"covariates": {"age": AGE * np.nan}}, "not finite"),
+        (SEX, {"families": list("abababab"), "kinds": SEX.tolist()}, "no relabelling changes"),
+    ],
+)
+def test_a_design_that_cannot_be_tested_says_why(tested, options, message):
+    with pytest.raises(DataError, match=message):
+        relabel(make_design(tested, **options), 100)
+
+
+def test_a_covariates_units_do_not_matter():
+    usual, tiny = (make_design(SEX, {"age": AGE * unit}) for unit in (1, 1e-20))
+    np.testing.assert_allclose(usual.tested, tiny.tested)
+
+
+def test_a_covariate_that_the_blocks_already_hold_costs_nothing():
+    site = np.arange(8) // 4
+    assert make_design(SEX, {"site": site}, blocks=site.tolist()).df == 5
+
+
+def test_only_random_permutations_have_a_limit():
+    assert len(relabel(make_design(SEX), 10**9)) == 70
+    with pytest.raises(DataError, match="at most 100000"):
+        relabel(make_design(np.arange(10)), 10**9)
+
+
+@pytest.mark.parametrize(
+    ("cells", "wanted", "levels"),
+    [
+        ("M F M F", "", "F M"),
+        ("10 2 2.0 10", "", "2 10"),
+        ("Patient control patient CONTROL", "", "CONTROL Patient"),
+        ("1 2 3 1", "3 1.0", "3 1"),
+        ("22 35 28 41 30 24 22", "", ""),
+        ("0.5 1.5 1 0.5", "", ""),
+    ],
+)
+def test_levels(cells, wanted, levels):
+    assert choose_levels("x", cells.split(), wanted.split()) == tuple(levels.split())
+
+
+@pytest.mark.parametrize(
+    ("cells", "wanted", "message"),
+    [
+        ("M F O M", "", "holds F, M, O; name the two"),
+        ("1 2 3 1 2 3", "", "holds 1, 2, 3; name the two"),
+        ("1 2 1 2", "M F", "names M, but x holds 1, 2"),
+        ("M F", "M m", "twice"),
+        ("M M", "", "only the value M"),
+        ("22 35 28 89+", "", "numbers, but also 89+"),
+        ("22,5 35,1 28,0", "", "decimal point"),
+    ],
+)
+def test_columns_that_name_no_two_groups(cells, wanted, message):
+    with pytest.raises(DataError, match=message):
+        choose_levels("x", cells.split(), wanted.split())
+
+
+def test_covariates_are_numbers_or_categories():
+    assert encode_covariate("age", ["22", "3.5e1"]).tolist() == [[22], [35]]
+    bands = encode_covariate("age", ["22-25", "36+", "26-30", "22-25"])
+    assert bands.tolist() == [[0, 0], [0, 1], [1, 0], [0, 0]]

@@ -92,5 +92,7 @@ def test_odfs_move_as_mrtrix_moves_them_under_a_bend(tmp_path):
     subprocess.run(["mrtransform", source, result, *options], check=True)
 
     theirs, move = root_of_odf(read_voxels(result, MASK)), resampler(positions)
-    assert ROOT_SPHERE.distance(move.roots(root(tensors)), theirs).mean() < 0.003
+    distances = ROOT_SPHERE.distance(move.roots(root(tensors)), theirs).view(MASK.shape)
+    # On the grid's faces, one-sided differences see a shear that is not there.
+    assert distances[1:-1, 1:-1, 1:-1].max() < 0.003
     assert ROOT_SPHERE.distance(move.scalars(root(tensors)), theirs).mean() > 0.15

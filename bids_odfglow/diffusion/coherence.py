@@ -50,8 +50,13 @@ class Verdict:
     z: float = 0.0
 
     @property
+    def score(self) -> float:
+        """0 for the most coherent table, and above 1 for one that is clearly wrong."""
+        return min(self.gain / _CLEAR_GAIN, self.z / _CLEAR_Z)
+
+    @property
     def clearly_wrong(self) -> bool:
-        return self.gain > _CLEAR_GAIN and self.z > _CLEAR_Z
+        return self.score > 1
 
     @property
     def remedy(self) -> str:
@@ -74,8 +79,22 @@ def check_gradients(
 ) -> Verdict:
     """Judge the table of `volumes`, or of all. `stored_axes` takes its file to scanner axes."""
     volumes = np.arange(len(series.table)) if volumes is None else volumes
-    tensors, inside, linear = _coarse_tensors(series, mask, volumes)
-    structure, interior = _structure(tensors, inside, linear)
+    merged = _merging(series.affine, mask.shape)
+    inside = _merge(mask.float(), merged) == 1
+    if not inside.any():
+        return Verdict(CHANGES[:1])
+    signal = torch.stack([_merge(series.signal[..., index], merged)[inside] for index in volumes])
+    tensors = fit_tensors(signal.T, series.table[volumes])
+    return check_tensors(tensors, inside, series.affine * [*merged, 1], stored_axes)
+
+
+def check_tensors(tensors: Tensor, mask: Tensor, affine: Floats, stored_axes: Floats) -> Verdict:
+    """The same, from packed tensors (mask voxels, 6) in scanner axes."""
+    merged, fine = _merging(affine, mask.shape), torch.zeros(*mask.shape, 6)
+    fine[mask.cpu()] = (tensors / mean_diffusivity(tensors).clamp_min(1e-12)[:, None]).to(fine)
+    tensors = torch.stack([_merge(part, merged) for part in fine.unbind(-1)], -1)
+    linear = affine[:3, :3] * merged
+    structure, interior = _structure(tensors, _merge(mask.float(), merged) == 1, linear)
     fibres = interior & (fractional_anisotropy(tensors) > _LEAST_FA)
     sizes = torch.from_numpy(np.linalg.norm(linear, axis=0))
     blocks = (fibres.nonzero() * sizes / _BLOCK_MM).long().unique(dim=0, return_inverse=True)[1]
@@ -103,26 +122,17 @@ def check_gradients(
     return Verdict(CHANGES[best], float(gains.sum() / totals.max()), float(z))
 
 
-def _coarse_tensors(
-    series: Series, mask: Tensor, volumes: Indices
-) -> tuple[Tensor, Tensor, Floats]:
-    """On voxels merged up to the working size: tensors of one size, mask, and affine (3, 3)."""
-    sizes = np.linalg.norm(series.affine[:3, :3], axis=0)
-    merged = [
-        max(1, int(_WORKING_MM / size)) if length >= 8 * THIN_SLAB else 1
-        for size, length in zip(sizes, mask.shape, strict=True)
+def _merging(affine: Floats, shape: tuple[int, ...]) -> list[int]:
+    """How many voxels along each axis make one of the working size, which noise matters less at."""
+    sizes = np.linalg.norm(affine[:3, :3], axis=0)
+    return [
+        max(1, min(int(_WORKING_MM / size), length // (4 * THIN_SLAB)))
+        for size, length in zip(sizes, shape, strict=True)
     ]
 
-    def coarse(image: Tensor) -> Tensor:
-        return avg_pool3d(image.permute(2, 1, 0)[None].cpu(), merged[::-1])[0].permute(2, 1, 0)
 
-    inside = coarse(mask.float()) == 1
-    tensors = torch.zeros(*inside.shape, 6)
-    if inside.any():
-        signal = torch.stack([coarse(series.signal[..., index])[inside] for index in volumes])
-        fitted = fit_tensors(signal.T, series.table[volumes])
-        tensors[inside] = fitted / mean_diffusivity(fitted)[:, None]
-    return tensors, inside, series.affine[:3, :3] * merged
+def _merge(image: Tensor, merged: list[int]) -> Tensor:
+    return avg_pool3d(image.permute(2, 1, 0)[None].cpu(), merged[::-1])[0].permute(2, 1, 0)
 
 
 def _structure(tensors: Tensor, inside: Tensor, linear: Floats) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,15 @@
 """The order in which a grid's voxels are stored, which no result may depend on."""
 
 from dataclasses import dataclass, replace
-from itertools import permutations
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats, voxel_axes
 from bids_odfglow.diffusion.series import PhaseEncoding
+from bids_odfglow.geometry.symmetries import nearest_ras
 
 RAS = np.eye(4)
 
@@ -23,9 +24,8 @@ class Reordering:
     @classmethod
     def between(cls, affine: Floats, like: Floats = RAS) -> Self:
         """The reordering that points a grid's axes most nearly along those of another."""
-        cosines = voxel_axes(like).T @ voxel_axes(affine)
-        order = max(permutations(range(3)), key=lambda old: np.abs(cosines[range(3), old]).sum())
-        return cls(order, tuple(new for new, old in enumerate(order) if cosines[new, old] < 0))
+        symmetry, _ = nearest_ras(torch.from_numpy(voxel_axes(like).T @ affine[:3, :3]))
+        return cls(symmetry.order, tuple(new for new in range(3) if symmetry.signs[new] < 0))
 
     def inverse(self) -> Self:
         order = tuple(self.order.index(old) for old in range(3))

@@ -1,6 +1,6 @@
 """A dataset's participants and their scans, for raw BIDS, QSIPrep's derivatives and HCP's folders.
 
-Only the folders of the participant who is asked for are listed, and no voxel is read.
+Headers, tables and sidecars are read only for the participant who is asked for, and voxels never.
 """
 
 from abc import ABC, abstractmethod
@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.filters import read_filter
 from bids_odfglow.io.gradients import run_table
 from bids_odfglow.io.images import read_header
+from bids_odfglow.io.index import Index
 from bids_odfglow.io.joining import TENSOR_DIRECTIONS, Acquisition, assemble_scans, names_runs
 from bids_odfglow.io.masks import MaskFolder, best_mask
 from bids_odfglow.io.names import BidsFile, children, files_in, inherited, session_folders
@@ -28,7 +28,6 @@ class Dataset(ABC):
     def __init__(self, root: Path, settings: Settings) -> None:
         self.root = root
         self._b0_threshold = settings.b0_threshold
-        self._filter = read_filter(settings.bids_filter_file, settings.bids_database_dir)
         self._masks = None if settings.masks is None else MaskFolder(settings.masks)
         self._known: dict[str, tuple[Scan, ...]] = {}
 
@@ -52,6 +51,12 @@ class Dataset(ABC):
 
 class RawDataset(Dataset):
     """BIDS as the scanner's converter leaves it."""
+
+    def __init__(self, root: Path, settings: Settings) -> None:
+        super().__init__(root, settings)
+        self._index = Index(
+            root, settings.participant_label, settings.bids_filter_file, settings.bids_database_dir
+        )
 
     @cached_property
     def participants(self) -> tuple[str, ...]:
@@ -97,7 +102,7 @@ class RawDataset(Dataset):
             if file.is_image
             and (file.path.parent.name, file.suffix) == (datatype, suffix)
             and file.entities.get("part", "mag") == "mag"
-            and self._filter.admits(file.path.relative_to(self.root))
+            and self._is_indexed(file.path.relative_to(self.root))
         ]
         for index, image in enumerate(images):
             owner = image.path.relative_to(self.root).parts[0]
@@ -109,6 +114,9 @@ class RawDataset(Dataset):
                 if {**twin.entities, "part": "mag"} == {**image.entities, "part": "mag"}:
                     raise InputError(image.path, f"is the same run as {twin.path.name}; keep one")
         return images
+
+    def _is_indexed(self, source: Path) -> bool:
+        return source in self._index.images(source.parts[0].removeprefix("sub-"))
 
     def _acquisition(self, image: BidsFile, files: Sequence[BidsFile]) -> Acquisition:
         header = read_header(image.path)

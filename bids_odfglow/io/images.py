@@ -1,5 +1,6 @@
 """NIfTI images, read and written one volume at a time."""
 
+import gzip
 import io
 import math
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import nibabel as nib
 import numpy as np
 import torch
 from isal import igzip, isal_zlib
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from torch import Tensor
@@ -26,6 +28,11 @@ MAX_VOXELS = 512**3
 MAX_VOLUMES = 4096
 MAX_VALUES = 2**33
 """32 GiB in memory, and eight times an HCP scan."""
+
+# ISA-L's annotations cover neither of these.
+_GZIP = cast("type[gzip.GzipFile]", igzip.IGzipFile)
+_ZLIB_ERROR = cast("type[Exception]", isal_zlib.error)
+_DAMAGE = (EOFError, OSError, ValueError, ImageFileError, HeaderDataError, _ZLIB_ERROR)
 
 _DEFLATE_RATIO = 1032
 """The most that gzip can shrink anything."""
@@ -94,8 +101,8 @@ def read_volumes(path: Path) -> Iterator[Tensor]:
     """Each volume (x, y, z) in turn, in float32."""
     header, kind = read_header(path), type(_load(path))
     with _naming_damage(path), _open(path, "rb") as stream:
-        stored = kind.from_stream(cast("io.IOBase", stream)).dataobj
-        stored = stored.reshape((*header.shape, header.volumes))
+        proxy = cast("ArrayProxy", kind.from_stream(cast("io.IOBase", stream)).dataobj)
+        stored = proxy.reshape((*header.shape, header.volumes))
         for index in range(header.volumes):
             yield torch.from_numpy(np.array(stored[..., index], dtype=np.float32))
         # gzip checks its checksum only at the end of the file.
@@ -171,7 +178,7 @@ def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
             yield file
             return
         # ISA-L is several times as fast as zlib. With no name or time, reruns give equal bytes.
-        with igzip.IGzipFile("", mode, compresslevel=1, fileobj=file, mtime=0) as stream:
+        with _GZIP("", mode, compresslevel=1, fileobj=file, mtime=0) as stream:
             yield cast("IO[bytes]", stream)
 
 
@@ -179,6 +186,6 @@ def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
 def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, OSError, ValueError, ImageFileError, HeaderDataError, isal_zlib.error) as e:
+    except _DAMAGE as e:
         detail = " ".join(str(e).split())
         raise InputError(path, f"not a whole NIfTI image ({detail}); copy it again") from e

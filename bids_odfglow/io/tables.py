@@ -78,7 +78,7 @@ def families(
     names = family_setting or ["family_id"] * (find_column(table, "family_id") is not None)
     labels = table.index if participants is None else pd.Index(list(participants), dtype="string")
     given = [column(table, name).reindex(labels) for name in names]
-    family, kind, *_ = *given, *[pd.Series(index=labels, dtype="string")] * 2
+    family, kind, *_ = given + [pd.Series(index=labels, dtype="string")] * 2
     alone = pd.Series([f"sub-{label}" for label in labels], index=labels, dtype="string")
     return pd.DataFrame({"family": family.fillna(alone), "kind": kind.fillna("")})
 
@@ -87,7 +87,7 @@ def write_tsv(path: Path, rows: Iterable[Mapping[str, object]] | pd.DataFrame) -
     """Write rows, or a frame without its index. No text can become a spreadsheet formula."""
     frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
     text = io.StringIO()
-    lines = (frame.columns, *frame.itertuples(index=False))
+    lines = [tuple(frame.columns), *frame.itertuples(index=False, name=None)]
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_cell, x) for x in lines)
     return write_text(path, text.getvalue())
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from bids_odfglow.errors import InputError, SettingsError
 from bids_odfglow.io.files import write_json
-from bids_odfglow.io.filters import read_filter
+from bids_odfglow.io.index import Index
 from bids_odfglow.io.names import IMAGE_EXTENSIONS, children, session_folders
 from bids_odfglow.io.records import Failure
 from bids_odfglow.io.text import read_json
@@ -42,14 +42,16 @@ def validate(settings: Settings, participants: Sequence[str]) -> list[Failure]:
     if not description.exists():
         raise InputError(description, f"is missing, and BIDS requires it; add it, {_OR_SKIP}")
     kind = "derivative" if read_json(description).get("DatasetType") == "derivative" else "raw"
-    chosen = read_filter(settings.bids_filter_file, None)
+    filter_file = settings.bids_filter_file
+    index = None if filter_file is None else Index(root, participants, filter_file, None)
     owners: dict[str, str] = {}
     causes: dict[str, InputError] = {}
     for label in participants:
         try:
             images = _diffusion_images(root / f"sub-{label}", settings.session_label)
-            sources = filter(chosen.admits, (image.relative_to(root) for image in images))
-            owners |= {source.as_posix(): label for source in sources}
+            sources = (image.relative_to(root) for image in images)
+            chosen = (each for each in sources if index is None or each in index.images(label))
+            owners |= {source.as_posix(): label for source in chosen}
         except InputError as error:
             causes[label] = error
     for source in owners:

@@ -103,7 +103,9 @@ def _b0s(series: Series, run: Run, notes: list[str]) -> Series:
                 f"{run.image.name} has no .bval, and its volumes {listed(np.flatnonzero(~chosen))} "
                 "(from 0) are too dark to be b0s, so they were left out."
             )
-    return replace(series, signal=series.signal[..., chosen], table=series.table[chosen])
+    return replace(
+        series, signal=series.signal[..., torch.from_numpy(chosen)], table=series.table[chosen]
+    )
 
 
 def _match_intensities(series: list[Series], runs: list[Run], notes: list[str]) -> None:
@@ -122,7 +124,7 @@ def _head_level(series: Series) -> float | None:
     """The median of the mean b0 over the head, wherever in the image that lies."""
     if not series.table.b0.any():
         return None
-    b0 = series.signal[..., series.table.b0].mean(-1)
+    b0 = series.signal[..., torch.from_numpy(series.table.b0)].mean(-1)
     return float(b0[b0 >= b0[b0 >= b0.mean()].median() / 2].median())
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from bids_odfglow.diffusion.coherence import check_gradients
+from bids_odfglow.diffusion.coherence import check_gradients, check_tensors
 from bids_odfglow.diffusion.gradients import bvec_axes
+from bids_odfglow.diffusion.tensor import fit_tensors
 from tests.scans import SLABS, WHOLE_BRAINS, real_scan
 
 X, Y, Z = np.eye(3)
@@ -47,6 +48,17 @@ def test_a_right_table_passes_whole_and_in_slabs(data, name):
         for start in range(0, mask.shape[2], 7):
             slab = np.s_[:, :, start : start + thickness]
             assert not judge(replace(series, signal=series.signal[slab]), mask[slab]).clearly_wrong
+
+
+@pytest.mark.parametrize("fault", [(X, Y, Z), FAULTS["negate y"]])
+def test_tensors_on_a_fine_grid_are_judged_like_their_scan(data, fault):
+    series, mask = real_scan(data, "clinical/prisma")
+    axes = bvec_axes(series.affine)
+    table = series.table.rotated(axes @ np.array(fault) @ axes.T)
+    halved = mask.repeat_interleave(2, 0)
+    tensors = fit_tensors(series.signal.repeat_interleave(2, 0)[halved], table)
+    verdict = check_tensors(tensors, halved, series.affine * [0.4, 0.8, 0.8, 1], axes)
+    assert verdict.score == pytest.approx(judge(series, mask, fault).score, rel=0.25)
 
 
 def test_noise_is_no_evidence(data):

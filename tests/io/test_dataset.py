@@ -205,13 +205,28 @@ def test_a_mistyped_filter_is_refused(tmp_path, run, text, message):
         scans_of(tmp_path, bids_filter_file=tmp_path / "filter.json")
 
 
-def test_a_pybids_database_says_which_images_there_are(tmp_path, run):
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_pybids_database_says_which_images_there_are(tmp_path, run, ours):
     root, database = tmp_path / "bids", tmp_path / "database"
     add(root, run, "run-1_dwi")
-    assert len(scans_of(root, bids_database_dir=database)[0].runs) == 1
-    BIDSLayout(root, database_path=database)
+    if ours:
+        scans_of(root, bids_database_dir=database)
+        assert BIDSLayout.load(database).get_subjects() == ["01"]
+    else:
+        BIDSLayout(root, database_path=database)
     add(root, run, "run-2_dwi")
     assert middles(scans_of(root, bids_database_dir=database)[0].runs) == ["run-1_dwi"]
+    (database / "layout_index.sqlite").write_text("not a database")
+    with pytest.raises(InputError, match="database: pybids cannot"):
+        scans_of(root, bids_database_dir=database)
+
+
+def test_others_than_the_chosen_are_found_when_asked_for(tmp_path, run):
+    root = tmp_path / "anat" / "sub-study [2]"
+    for label in ("01", "010", "dwi"):
+        run.write(root, f"sub-{label}/dwi/sub-{label}_dwi")
+    dataset = open_dataset(settings_for(root, participant_label=("01",)))
+    assert [len(dataset.scans(label)) for label in dataset.participants] == [1, 1, 1]
 
 
 def unfetch(stem):

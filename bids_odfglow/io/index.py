@@ -1,0 +1,155 @@
+"""The images that pybids finds in a dataset, less those that a BIDS filter file leaves out."""
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from bids.layout import BIDSLayout, BIDSLayoutIndexer, Query
+from bids.layout.models import Config
+from sqlalchemy.exc import SQLAlchemyError
+
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.text import read_json
+
+Patterns = dict[str, list[str | Query]]
+
+_CONFIGS = ["bids", "derivatives"]
+_DATABASE = "layout_index.sqlite"
+_DATATYPES = ("dwi", "fmap")
+# One filter file often serves QSIPrep and fMRIPrep as well.
+_OTHER_APPS = ("anat", "asl", "bold", "flair", "func", "pet", "roi", "sbref", "t1w", "t2w")
+_SHORT_KEYS = {
+    "sub": "subject",
+    "ses": "session",
+    "acq": "acquisition",
+    "rec": "reconstruction",
+    "dir": "direction",
+}
+_LABEL = re.compile(r"(?:[a-z]+-)?(\.?[a-z0-9+]+(\.gz)?)", re.IGNORECASE)
+_NOT_OUR_IMAGES = r"^/sub-[^/]+(/ses-[^/]+)?/(?!ses-|dwi\b|fmap\b)|\.(json|bval|bvec|tsv)$"
+
+
+class Index:
+    """Indexes the `chosen` participants at first, and everyone only when another is asked for."""
+
+    def __init__(
+        self, root: Path, chosen: Sequence[str], filter_file: Path | None, database: Path | None
+    ) -> None:
+        self._root, self._chosen, self._database = root, set(chosen), database
+        self._queries = {} if filter_file is None else _read_filter(filter_file)
+        self._found = self._find()
+
+    def images(self, participant: str) -> set[Path]:
+        """Those in the participant's `dwi` and `fmap` folders, relative to the dataset."""
+        if self._chosen and participant not in self._chosen and self._database is None:
+            self._chosen = set()
+            self._found = self._find()
+        return self._found[f"sub-{participant}"]
+
+    def _find(self) -> defaultdict[str, set[Path]]:
+        if self._database is None:
+            labels = "|".join(map(re.escape, self._chosen)) or "[^/]+"
+            ignored = [re.compile(f"^/(?!sub-({labels})(/|$))"), re.compile(_NOT_OUR_IMAGES)]
+            return self._query(_layout(self._root, ignored))
+        try:
+            return self._query(_saved_layout(self._root, self._database))
+        except (SQLAlchemyError, ValueError, AttributeError, OSError) as error:
+            cause = f"pybids cannot keep its index here ({str(error).splitlines()[0]})"
+            raise InputError(self._database, f"{cause}; give a new folder") from error
+
+    def _query(self, layout: BIDSLayout) -> defaultdict[str, set[Path]]:
+        found = defaultdict(set)
+        for datatype in _DATATYPES:
+            query = {"extension": [".nii"], **self._queries.get(datatype, {})}
+            for name in layout.get(
+                return_type="filename", scope="self", regex_search=True, **query
+            ):
+                source = Path(name).relative_to(layout.root)
+                if source.parent.name == datatype:
+                    found[source.parts[0]].add(source)
+        return found
+
+
+def _layout(
+    root: Path, ignored: list[re.Pattern[str]] | None = None, database: str | None = None
+) -> BIDSLayout:
+    # Indexing metadata is slow, and lets one participant's broken sidecar stop everyone.
+    indexer = BIDSLayoutIndexer(validate=False, index_metadata=False, ignore=ignored)
+    return BIDSLayout(
+        root, validate=False, config=_CONFIGS, indexer=indexer, database_path=database
+    )
+
+
+def _saved_layout(root: Path, folder: Path) -> BIDSLayout:
+    """The index in `folder`. A missing one appears whole, so jobs may race to make it."""
+    if not (folder / _DATABASE).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _layout(root, database=scratch)
+            Path(scratch, _DATABASE).replace(folder / _DATABASE)
+    return BIDSLayout(validate=False, database_path=folder)
+
+
+def _read_filter(path: Path) -> dict[str, Patterns]:
+    queries = {}
+    for name, query in read_json(path).items():
+        datatype = name.strip().lower()
+        if datatype not in (*_DATATYPES, *_OTHER_APPS) or not isinstance(query, dict):
+            example = '{"dwi": {"acquisition": "hardi"}}'
+            raise InputError(path, f'"{name}" is not a query for a kind of image, as in {example}')
+        if datatype in _DATATYPES:
+            queries[datatype] = _patterns(query, path)
+    return queries
+
+
+def _patterns(query: Mapping[str, object], path: Path) -> Patterns:
+    given = {key.strip().lower(): value for key, value in query.items()}
+    by_pattern = bool(given.pop("regex_search", False))
+    patterns: Patterns = {}
+    for key, values in given.items():
+        entity = _SHORT_KEYS.get(key, key)
+        if entity not in _entities():
+            raise InputError(path, f'"{key}" is not a BIDS entity, such as session or acquisition')
+        for value in values if isinstance(values, list) else [values]:
+            pattern = _pattern(entity, value, by_pattern)
+            if pattern is None:
+                expected = 'a label, a list of labels, null or "*"'
+                raise InputError(path, f"{key} takes {expected}, not {json.dumps(value)}")
+            patterns.setdefault(entity, []).append(pattern)
+    return patterns
+
+
+def _pattern(entity: str, value: object, by_pattern: bool) -> str | Query | None:
+    """What pybids should search for, which it does in any letter case."""
+    if value is None:
+        return Query.NONE
+    if isinstance(value, int | float):
+        return f"^0*{value:.0f}$" if value % 1 == 0 else None
+    if not isinstance(value, str):
+        return None
+    if value == "*":
+        return Query.ANY
+    if named := re.search(r"Query\.(NONE|ANY|REQUIRED|OPTIONAL)", value):
+        return Query[named[1]]
+    if by_pattern:
+        try:
+            return re.compile(value).pattern
+        except re.error:
+            return None
+    match = _LABEL.fullmatch(value.strip())
+    if match is None:
+        return None
+    if entity == "extension":
+        return f"{match[1]}$"
+    if entity == "run":
+        return f"^0*{re.escape(match[1].lstrip('0'))}$"
+    return f"^{re.escape(match[1])}$"
+
+
+@cache
+def _entities() -> set[str]:
+    return {name for config in _CONFIGS for name in Config.load(config).entities}

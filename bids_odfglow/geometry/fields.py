@@ -1,4 +1,4 @@
-"""Interpolation and smoothing of images whose values lie on a manifold.
+"""Interpolation, smoothing and convolution of images whose values lie on a manifold.
 
 A field is a mask (x, y, z) and the points (voxels, size) of its voxels, in the order of
 `image[mask]`. Each result is the weighted Frechet mean of points within the mask, so it stays on
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool3d, pad
 
+from bids_odfglow.errors import DataError
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.means import frechet_mean
 
@@ -42,28 +43,36 @@ def interpolate(manifold: Manifold, points: Tensor, mask: Tensor, positions: Ten
 
 
 def smooth(manifold: Manifold, points: Tensor, mask: Tensor, fwhm: Sequence[float]) -> Tensor:
-    """Each voxel's mean under a Gaussian kernel of this width, in voxels along each axis.
+    """Each voxel's mean under a Gaussian kernel of this width, in voxels along each axis."""
+    lines = []
+    for width, length in zip(fwhm, mask.shape, strict=True):
+        sigma = width / FWHM_PER_SIGMA
+        reach = min(math.floor(TRUNCATION * sigma + 0.5), length - 1)
+        offsets = torch.arange(-reach, reach + 1).to(points)
+        lines.append((-(offsets / max(sigma, 1e-6)).square() / 2).exp())
+    kernel = torch.einsum("i,j,k->ijk", *lines)
+    return points if kernel.numel() == 1 else convolve(manifold, points, mask, kernel)
 
-    The voxels of a small tile share one window of neighbours, which turns the mean's dot products
-    and weighted sums into matrix products.
+
+def convolve(manifold: Manifold, points: Tensor, mask: Tensor, kernel: Tensor) -> Tensor:
+    """(k * f)(x) = argmin_y sum_z k(x - z) d(y, f(z))^2 (Sommer and Bronstein 2020).
+
+    The kernel (a, b, c) has odd sides and no negative weight. A voxel whose neighbours in the mask
+    all weigh nothing gives NaN. The voxels of a small tile share one window of neighbours, which
+    turns the mean's dot products and weighted sums into matrix products.
     """
-    sigmas = [width / FWHM_PER_SIGMA for width in fwhm]
-    reach = [
-        min(math.floor(TRUNCATION * sigma + 0.5), n - 1)
-        for sigma, n in zip(sigmas, mask.shape, strict=True)
-    ]
-    if not any(reach):
-        return points
+    if kernel.ndim != 3 or not all(side % 2 for side in kernel.shape) or (kernel < 0).any():
+        raise DataError("a kernel needs three odd sides and no negative weight")
+    reach = [side // 2 for side in kernel.shape]
     rows = _rows(mask, reach, [r + _TILE for r in reach])
     margin = torch.tensor(reach, device=mask.device)
     tile = _box([_TILE] * 3, mask.device) + margin
     window = _box([_TILE + 2 * r for r in reach], mask.device)
     offsets = tile[:, None] - window
-    spread = (offsets / points.new_tensor(sigmas).clamp_min(1e-6)).square().sum(-1)
-    kernel = (-spread / 2).exp() * (offsets.abs() <= margin).all(-1)
+    kernel = pad(kernel, [_TILE - 1] * 6)[(offsets + margin + _TILE - 1).unbind(-1)]
 
-    occupied = max_pool3d(mask[None].float(), _TILE, ceil_mode=True)[0]
-    smoothed = torch.empty_like(points)
+    occupied = max_pool3d(pad(mask[None].float(), [0, _TILE - 1] * 3), _TILE)[0]
+    convolved = torch.empty_like(points)
     for origins in (_TILE * occupied.nonzero()).split(_block_size(kernel.numel(), points)):
         targets = rows[(origins[:, None] + tile).unbind(-1)]
         neighbours = rows[(origins[:, None] + window).unbind(-1)][:, None]
@@ -71,8 +80,8 @@ def smooth(manifold: Manifold, points: Tensor, mask: Tensor, fwhm: Sequence[floa
         # Tile voxels outside the mask are dropped below, but must not breed NaN gradients.
         weights = (kernel * (neighbours >= 0).to(kernel)).add_((~present[..., None]).to(kernel))
         means = _mean(manifold, _gather(points, neighbours), weights)
-        smoothed[targets[present]] = means[present]
-    return smoothed
+        convolved[targets[present]] = means[present]
+    return convolved
 
 
 def _mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
@@ -80,7 +89,7 @@ def _mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
 
 
 def _gather(points: Tensor, rows: Tensor) -> Tensor:
-    return points.index_select(0, rows.clamp_min(0).flatten()).unflatten(0, rows.shape)
+    return points.index_select(0, rows.clamp_min(0).flatten()).view(*rows.shape, points.shape[1])
 
 
 def _rows(mask: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:

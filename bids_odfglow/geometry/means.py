@@ -9,7 +9,9 @@ from torch.nn.functional import normalize
 
 from bids_odfglow.geometry.flat import Euclidean, PositiveReals
 from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.geometry.matrices import congruence, pack, spectral, unpack
 from bids_odfglow.geometry.product import Product
+from bids_odfglow.geometry.spd import SPD
 from bids_odfglow.geometry.sphere import Sphere
 
 _Step = Callable[[Manifold, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -44,7 +46,8 @@ def frechet_mean(
     if isinstance(manifold, Sphere):
         mean, step = normalize(_combine(weights, points), dim=-1), _sphere_step
     else:
-        mean, step = manifold.unchart(_combine(weights, manifold.chart(points)[0])), _damped_step
+        mean = manifold.unchart(_combine(weights, manifold.chart(points)[0]))
+        step = _spd_step if isinstance(manifold, SPD) else _gradient_step
     if isinstance(manifold, Euclidean | PositiveReals):
         return mean
     tolerance = torch.finfo(points.dtype).eps ** 0.75 if tolerance is None else tolerance
@@ -74,17 +77,33 @@ def _sphere_step(
     return moved, gradient.detach().norm(dim=-1)
 
 
-def _damped_step(
+def _gradient_step(
     manifold: Manifold, mean: Tensor, points: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A gradient step that is safe down to SPD's least curvature, -1/2.
-
-    There the Hessian lies between 1 and sum w r coth r, with r = d / sqrt 2.
-    """
     base = mean[..., None, :]
     logs = manifold.components(base, manifold.log(base, points))
-    gradient = _combine(weights, logs)
+    step, residual = _damped(_combine(weights, logs), weights, logs)
+    return manifold.exp(mean, manifold.tangent(mean, step)), residual
+
+
+def _spd_step(
+    manifold: Manifold, mean: Tensor, points: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same step at the identity, to which one matrix product moves a mean's points."""
+    whiten = spectral(torch.rsqrt, unpack(mean))[0]
+    to_identity = congruence(whiten[..., None, :, :], torch.eye(manifold.size).to(mean))
+    logs, eigenvalues = spectral(torch.log, unpack(points @ to_identity))
+    step, residual = _damped(_combine(weights, logs.flatten(-2)), weights, eigenvalues)
+    moved = spectral(torch.exp, step.view_as(whiten))[0]
+    return congruence(unpack(mean) @ whiten, pack(moved)), residual
+
+
+def _damped(gradient: Tensor, weights: Tensor, logs: Tensor) -> tuple[Tensor, Tensor]:
+    """A step that is safe down to SPD's least curvature, -1/2, and the gradient that it may leave.
+
+    There the Hessian lies between 1 and sum w r coth r, with r = |log| / sqrt 2.
+    """
     reach = (logs.detach().norm(dim=-1) / math.sqrt(2)).clamp_min(1e-6)
     steepest = (weights.detach() * reach / reach.tanh()).sum(-1, keepdim=True)
-    moved = manifold.exp(mean, manifold.tangent(mean, 2 * gradient / (1 + steepest)))
-    return moved, gradient.detach().norm(dim=-1)
+    length = 2 / (1 + steepest)
+    return length * gradient, ((1 - length) * gradient.detach()).norm(dim=-1)

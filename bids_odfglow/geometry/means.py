@@ -45,9 +45,10 @@ def frechet_mean(
     step: _Step
     if isinstance(manifold, Sphere):
         mean, step = normalize(_combine(weights, points), dim=-1), _sphere_step
+    elif isinstance(manifold, SPD):
+        mean, step = _combine(weights, points), _spd_step
     else:
-        mean = manifold.unchart(_combine(weights, manifold.chart(points)[0]))
-        step = _spd_step if isinstance(manifold, SPD) else _gradient_step
+        mean, step = manifold.unchart(_combine(weights, manifold.chart(points)[0])), _gradient_step
     if isinstance(manifold, Euclidean | PositiveReals):
         return mean
     tolerance = torch.finfo(points.dtype).eps ** 0.75 if tolerance is None else tolerance
@@ -93,8 +94,12 @@ def _spd_step(
     whiten = spectral(torch.rsqrt, unpack(mean))[0]
     to_identity = congruence(whiten[..., None, :, :], torch.eye(manifold.size).to(mean))
     logs, eigenvalues = spectral(torch.log, unpack(points @ to_identity))
-    step, residual = _damped(_combine(weights, logs.flatten(-2)), weights, eigenvalues)
-    moved = spectral(torch.exp, step.view_as(whiten))[0]
+    # Scaling is a flat direction, so one full step along it undoes the linear mean's swelling.
+    log_scales = eigenvalues.mean(-1, keepdim=True)
+    scaling = _combine(weights, log_scales) * torch.eye(whiten.shape[-1]).to(mean).flatten()
+    gradient = _combine(weights, logs.flatten(-2)) - scaling
+    step, residual = _damped(gradient, weights, eigenvalues - log_scales)
+    moved = spectral(torch.exp, (step + scaling).view_as(whiten))[0]
     return congruence(unpack(mean) @ whiten, pack(moved)), residual
 
 

@@ -15,6 +15,7 @@ from torch.nn.functional import max_pool3d, pad
 from bids_odfglow.errors import DataError
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.means import frechet_mean
+from bids_odfglow.geometry.spd import SPD
 
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 TRUNCATION = 2.5
@@ -85,7 +86,9 @@ def convolve(manifold: Manifold, points: Tensor, mask: Tensor, kernel: Tensor) -
 
 
 def _mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
-    return frechet_mean(manifold, points, weights, iterations=_STEPS, tolerance=0.0)
+    # Tensors start from their linear mean, which is a step further off.
+    steps = _STEPS + isinstance(manifold, SPD)
+    return frechet_mean(manifold, points, weights, iterations=steps, tolerance=0.0)
 
 
 def _gather(points: Tensor, rows: Tensor) -> Tensor:

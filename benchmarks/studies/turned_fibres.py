@@ -3,7 +3,7 @@
     python -m benchmarks.studies.turned_fibres SCAN_dwi.nii.gz DIR [app options]
 
 The scan must have one shell. The study fails unless each measure that sees direction finds the
-region, and no measure finds anything elsewhere.
+region, and no measure finds anything elsewhere. It resumes from DIR.
 """
 
 import argparse
@@ -25,8 +25,8 @@ COPIES, RADIUS_MM, TURN_DEGREES, SNR = 20, 10, 20, 20
 _ORDER = 6
 
 
-def make_copies(scan: Path, bids: Path, seed: int) -> dict[str, Path]:
-    """Write the cohort, and return each copy's mask of the region."""
+def make_copies(scan: Path, bids: Path, seed: int) -> None:
+    """Write the cohort, with each copy's mask of the region under `derivatives`."""
     affine, stem = read_header(scan).affine, scan.name.split(".")[0]
     table = read_table(scan.with_name(f"{stem}.bval"), scan.with_name(f"{stem}.bvec"), affine)
     signal, weighted = read_image(scan), torch.from_numpy(table.weighted)
@@ -45,7 +45,7 @@ def make_copies(scan: Path, bids: Path, seed: int) -> dict[str, Path]:
     turn = Rotation.from_rotvec(np.full(3, TURN_DEGREES / 3**0.5), degrees=True).as_matrix()
     turned = torch.where(region[..., None], rotate_harmonics(shell, torch.from_numpy(turn)), shell)
 
-    random, masks, middle = np.random.default_rng(seed), {}, mm[tissue].mean(0)
+    random, middle = np.random.default_rng(seed), mm[tissue].mean(0)
     sigma = float(b0[region].median()) / SNR
     for number in range(COPIES):
         rotation = Rotation.from_rotvec(random.normal(0, 4, 3), degrees=True).as_matrix()
@@ -68,11 +68,10 @@ def make_copies(scan: Path, bids: Path, seed: int) -> dict[str, Path]:
         name = f"sub-{number:02}"
         image = write_image(bids / name / "dwi" / f"{name}_dwi.nii", noisy, affine)
         write_table(image.with_suffix(".bval"), image.with_suffix(".bvec"), table, affine)
-        masks[name] = write_image(bids / "derivatives" / f"{name}.nii", moved[..., 0] > 0.5, affine)
-    rows = (f"{name}\t{'FM'[number % 2]}\n" for number, name in enumerate(masks))
+        write_image(bids / "derivatives" / f"{name}.nii", moved[..., 0] > 0.5, affine)
+    rows = (f"sub-{number:02}\t{'FM'[number % 2]}\n" for number in range(COPIES))
     write_text(bids / "participants.tsv", "participant_id\tsex\n" + "".join(rows))
     write_json(bids / "dataset_description.json", {"Name": "Copies", "BIDSVersion": "1.10.0"})
-    return masks
 
 
 def main() -> None:
@@ -82,7 +81,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments, options = parser.parse_known_args()
     bids, out = arguments.folder / "bids", arguments.folder / "out"
-    masks = make_copies(arguments.scan, bids, arguments.seed)
+    if not (bids / "dataset_description.json").exists():
+        make_copies(arguments.scan, bids, arguments.seed)
+    masks = {path.stem: path for path in (bids / "derivatives").glob("*.nii")}
     results = run_group_level(bids, out, ["--permutations", "2000", *options])
     scores = detection(results, truth_on_template(out, masks))
     print(scores.round(3).to_string())

@@ -14,6 +14,8 @@ from bids_odfglow.stats.exchange import Indices
 THRESHOLDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
 _RESAMPLES = 1000
+_LEAST_PATCHES = 10
+"""With findings in fewer, resampling them would give too narrow an interval."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,7 @@ def overlap(
     shared, joint, found, expected = (np.diff(s.indptr) for s in (both, either, ours, theirs))
     null = _ratios(shared[1:], joint[1:])
 
-    count = patches.max() + 1
-    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    by_patch = (np.bincount(patches[s[:1].indices], minlength=count) for s in (both, either))
-    resampled = _ratios(*(draws @ voxels for voxels in by_patch))
+    resampled = _resample(patches[both[:1].indices], patches[either[:1].indices], patches, seed)
     return Overlap(
         iou=float(shared[0] / joint[0]) if joint[0] else math.nan,
         iou_low=_percentile(resampled, 2.5),
@@ -75,6 +74,15 @@ def overlap(
 def cubes(mask: Tensor, side: int) -> Indices:
     """Patches for `overlap`: which cube of `side` voxels each mask voxel lies in."""
     return np.unique(mask.nonzero().numpy() // side, axis=0, return_inverse=True)[1].ravel()
+
+
+def _resample(shared: Indices, joint: Indices, patches: Indices, seed: int) -> NDArray[np.float64]:
+    """The IoU of brains made of patches drawn with replacement, from each voxel's patch."""
+    if len(np.unique(joint)) < _LEAST_PATCHES:
+        return np.empty(0)
+    count = patches.max() + 1
+    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    return _ratios(*(draws @ np.bincount(each, minlength=count) for each in (shared, joint)))
 
 
 def _below(p: sparse.csr_array, threshold: float) -> sparse.csr_array:

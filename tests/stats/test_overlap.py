@@ -15,6 +15,7 @@ def test_a_case_worked_by_hand():
     assert (found.iou, found.voxels, found.reference_voxels) == (1 / 4, 3, 2)
     assert found.unsupported == pytest.approx(2 / 3)
     assert found.iou_chance == (1 / 2 + 0) / 2
+    assert math.isnan(found.iou_low)
 
 
 def test_nothing_significant_has_no_iou():

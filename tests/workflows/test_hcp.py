@@ -1,0 +1,40 @@
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+
+from bids_odfglow.cli.app import main
+from bids_odfglow.simulate.cohort import simulate_cohort
+from bids_odfglow.simulate.options import CohortSettings
+
+RECIPE = Path(__file__).parents[2] / "workflows" / "hcp"
+
+
+def test_the_recipe_runs_as_its_readme_gives_it(tmp_path, monkeypatch):
+    cohort = CohortSettings(
+        participants=12, voxel_size=10, protocol="multishell", families=True, layout="hcp"
+    )
+    simulate_cohort(tmp_path / "HCP", cohort)
+    for table in ("unrestricted.csv", "restricted.csv"):
+        (tmp_path / "HCP" / table).rename(tmp_path / table)
+    (tmp_path / "workflows").symlink_to(RECIPE.parent)
+    monkeypatch.chdir(tmp_path)
+    plain, with_families = (
+        shlex.split(command.replace("\\\n", ""))
+        for command in re.findall(
+            r"```sh\nbids-odfglow (.*?)```", (RECIPE / "README.md").read_text(), re.S
+        )
+    )
+    assert main([*with_families, "--dry-run"]) == 0
+    # A fifth of so few could not be tested, and the paper's model is too large for a test.
+    small = "--test-fraction 0.75 --preset default --train-steps 1 --sloppy --nprocs 1 --device cpu"
+    assert main([*plain, *small.split()]) == 0
+
+    results = tmp_path / "OUT" / "group" / "Gender"
+    people = pd.read_csv(results / "cohort.tsv", sep="\t", index_col="participant_id")
+    assert (people["included"] == "yes").sum() == 9
+    assert people["reason"].dropna().tolist() == ["no generated ODF"] * 3
+    iou = pd.read_csv(results / "iou.tsv", sep="\t")
+    assert list(iou["measure"]) == ["generated", "analytic", "tensor", "fa"]
+    assert iou["iou"].between(0, 1).all()

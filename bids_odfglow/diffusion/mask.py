@@ -36,6 +36,8 @@ def brain_mask(series: Series) -> Tensor:
         np.ascontiguousarray(to_ras.values(image).numpy()) for image in _summaries(series)
     )
     sizes = np.linalg.norm(series.affine[:3, :3], axis=0)[list(to_ras.order)]
+    # A grid finer than a millimetre is taken for a small brain, and the lengths shrink with it.
+    sizes /= min(1.0, sizes.min())
     spacing = np.where(np.array(b0.shape) < THIN_SLAB, np.inf, sizes)
     if not weighted[measured].any():
         raise DataError("the image has no signal")

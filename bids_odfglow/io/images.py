@@ -81,7 +81,8 @@ def read_image(path: Path) -> Tensor:
 
 def empty_image(shape: tuple[int, ...], volumes: int) -> Tensor:
     """Room for (x, y, z, volumes), laid out as a file is."""
-    return torch.empty(volumes, *reversed(shape)).permute(3, 2, 1, 0)
+    # NumPy asks the kernel for huge pages, which fill much faster than torch's small ones.
+    return torch.from_numpy(np.empty((*shape, volumes), np.float32, order="F"))
 
 
 def read_mask(path: Path) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -79,9 +80,11 @@ def _layout(
 ) -> BIDSLayout:
     # Indexing metadata is slow, and lets one participant's broken sidecar stop everyone.
     indexer = BIDSLayoutIndexer(validate=False, index_metadata=False, ignore=ignored)
-    return BIDSLayout(
-        root, validate=False, config=_CONFIGS, indexer=indexer, database_path=database
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The PipelineDescription field")
+        return BIDSLayout(
+            root, validate=False, config=_CONFIGS, indexer=indexer, database_path=database
+        )
 
 
 def _saved_layout(root: Path, folder: Path) -> BIDSLayout:

@@ -23,6 +23,9 @@ from bids_odfglow.io.records import Preprocessed, Run, Scan
 from bids_odfglow.io.text import read_text
 from bids_odfglow.steps.load import Loaded, load_scan, supports_tensor
 
+_DOUBTFUL = 0.6
+"""The gradient check's score from which a table that is let through gets a note."""
+
 
 def preprocess_scan(
     scan: Scan,
@@ -130,14 +133,14 @@ def _check_table(
     verdict = check_gradients(
         series, mask, stored_axes(run, read_header(run.image).affine), volumes
     )
-    if not verdict.clearly_wrong:
-        return
     table = run.bvec or run.image
-    finding = f"fibres run far more coherently if you {verdict.remedy}"
-    if not trusted:
+    finding = f"fibres run more coherently if you {verdict.remedy}"
+    if verdict.clearly_wrong and not trusted:
         raise InputError(
             table,
             f"the gradient directions look flipped or swapped: {finding}. "
             "Mend the file or, if it is right, add --trust-gradients",
         )
-    notes.append(f"{table.name} was used as it is (--trust-gradients), though {finding}.")
+    if verdict.score > _DOUBTFUL:
+        why = "--trust-gradients" if trusted else "the evidence is not clear"
+        notes.append(f"{table.name} was used as it is ({why}), though {finding}.")

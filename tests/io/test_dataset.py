@@ -296,6 +296,18 @@ def test_qsipreps_own_listings(tmp_path, data, run, listing):
     assert scan.confounds.name == "sub-PNC_acq-realistic_desc-confounds_timeseries.tsv"
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "maker",
+    [{}, {"GeneratedBy": []}, {"GeneratedBy": [{}]}, {"PipelineDescription": {"Name": "x"}}],
+)
+def test_another_pipelines_derivatives_are_read_as_bids(tmp_path, run, maker):
+    add(tmp_path, run, "desc-eddy_dwi")
+    description = json.dumps({"DatasetType": "derivative", **maker})
+    (tmp_path / "dataset_description.json").write_text(description)
+    assert str(scans_of(tmp_path)[0].name) == "sub-01"
+
+
 def test_a_dataset_of_another_type_names_the_flag(tmp_path, run):
     (tmp_path / "100206" / "T1w").mkdir(parents=True)
     with pytest.raises(InputError, match="add --input-type hcpya"):

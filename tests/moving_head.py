@@ -11,6 +11,10 @@ from scipy.spatial.transform import Rotation
 
 from bids_odfglow.diffusion.correction.warps import terms
 from bids_odfglow.diffusion.series import PhaseEncoding, Series
+from bids_odfglow.diffusion.storage import Reordering
+from bids_odfglow.diffusion.tensor import fit_tensors
+from bids_odfglow.io.gradients import read_table
+from bids_odfglow.io.images import read_header, read_image
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise
@@ -116,3 +120,27 @@ def residual_voxels(warps, truth, series, brain):
     found = warps.locate(volumes, at, grid)[0].numpy() @ grid.affine[:3, :3].T + grid.affine[:3, 3]
     true = np.stack([truth.seen(volume, points, phase_of(series)) for volume in volumes])
     return np.linalg.norm(found - true, axis=-1) / grid.voxel_mm
+
+
+def stored(series, order, flipped):
+    """The same scan with its axes in another order."""
+    reordering = Reordering(order, flipped)
+    affine = reordering.affine(series.affine, series.signal.shape)
+    signal, encoding = reordering.values(series.signal), reordering.encoding(series.encoding)
+    return Series(signal.contiguous(), affine, series.table, encoding)
+
+
+def part(series, volumes):
+    return replace(series, signal=series.signal[..., volumes], table=series.table[volumes])
+
+
+def read_series(image, encoding):
+    affine, stem = read_header(image).affine, image.name.removesuffix(".nii.gz")
+    table = read_table(image.with_name(f"{stem}.bval"), image.with_name(f"{stem}.bvec"), affine)
+    return Series(read_image(image), affine, table, encoding)
+
+
+def tensor_error(series, truth, mask):
+    """The median distance of a scan's tensors from those of `truth`, in um^2/ms."""
+    found, true = (fit_tensors(each.signal[mask], each.table) for each in (series, truth))
+    return 1000 * (found - true).norm(dim=1).median().item()

@@ -7,18 +7,20 @@ import numpy as np
 import torch
 
 from bids_odfglow.diffusion.correction import dropout, results
-from bids_odfglow.diffusion.correction.contrasts import Picture, register
+from bids_odfglow.diffusion.correction.contrasts import CONTRAST_ERROR_VOXELS, Picture, register
 from bids_odfglow.diffusion.correction.head import MIN_POINTS, Head
 from bids_odfglow.diffusion.correction.resampling import resample
 from bids_odfglow.diffusion.correction.results import Confounds, Corrected
+from bids_odfglow.diffusion.correction.shell import MIN_VOLUMES, Shell
 from bids_odfglow.diffusion.correction.stack import Stack
 from bids_odfglow.diffusion.correction.susceptibility import estimate_field, opposed_pair
-from bids_odfglow.diffusion.correction.volumes import MIN_EDDY_VOLUMES, Shell, align_volumes
+from bids_odfglow.diffusion.correction.volumes import align_volumes
 from bids_odfglow.diffusion.correction.warps import RADIUS_MM, Warps, rigid_parameters, terms
 from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.series import Series
 
 MIN_SLICES = 8
+MIN_HEAD_MM = 80
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ def correct(runs: Sequence[Series], opposed: Sequence[Series], device: torch.dev
         return replace(joined, notes=(f"The scan was not corrected: {found}.", *joined.notes))
     series, notes = resample(found.runs, found.head)
     applied, weighted = [results.MOTION], [shell for shell in found.shells if shell.bval > 0]
-    few = [len(shell.volumes) < MIN_EDDY_VOLUMES for shell in weighted]
+    few = [not shell.is_full for shell in weighted]
     if any(shell.has_eddy for shell in weighted):
         applied.append(results.EDDY_CURRENTS)
     if any(run.encoding.axis is None for run in runs):
@@ -57,7 +59,7 @@ def correct(runs: Sequence[Series], opposed: Sequence[Series], device: torch.dev
     if any(few):
         notes.append(
             f"Eddy currents and slice dropout were not corrected in {sum(few)} of {len(few)} "
-            f"shells, which have fewer than {MIN_EDDY_VOLUMES} volumes in their run."
+            f"shells, which have fewer than {MIN_VOLUMES} volumes in their run."
         )
     if isinstance(pair := opposed_pair(runs, opposed), str):
         notes.append(pair)
@@ -71,7 +73,7 @@ def join_runs(runs: Sequence[Series], device: torch.device) -> Corrected:
     if len(runs) == 1:
         return Corrected(runs[0])
     stacks, head = _stack(runs, device)
-    reason = why_unregistrable(runs) or _why_empty(head)
+    reason = why_unregistrable(runs) or _why_no_head(head)
     placed = [Warps.at(stack, np.eye(4)) for stack in stacks] if reason else _place(stacks, head)
     series, notes = resample(placed, head)
     if reason:
@@ -87,7 +89,7 @@ def estimate(
         return reason
     pair = opposed_pair(runs, opposed)
     stacks, head = _stack(runs if isinstance(pair, str) else [*runs, *opposed], device)
-    if reason := _why_empty(head):
+    if reason := _why_no_head(head):
         return reason
     placed = _place(stacks, head)
     if not isinstance(pair, str):
@@ -107,8 +109,12 @@ def why_unregistrable(runs: Sequence[Series]) -> str | None:
     return None
 
 
-def _why_empty(head: Head) -> str | None:
-    return "too few voxels hold signal to register" if len(head.points) < MIN_POINTS else None
+def _why_no_head(head: Head) -> str | None:
+    if len(head.points) < MIN_POINTS:
+        return "the image shows no head to register"
+    if (head.points.amax(0) - head.points.amin(0)).max() < MIN_HEAD_MM:
+        return f"the correction is for human heads, and the image shows under {MIN_HEAD_MM} mm"
+    return None
 
 
 def _stack(runs: Sequence[Series], device: torch.device) -> tuple[list[Stack], Head]:
@@ -133,7 +139,7 @@ def _align_run(shells: list[Shell], head: Head) -> Indices:
     start, outliers = warps.poses[0].copy(), np.zeros(len(warps.stack), np.intp)
     for shell in shells:
         align_volumes(shell, head, start)
-    full = [shell for shell in shells if shell.bval > 0 and len(shell.volumes) >= MIN_EDDY_VOLUMES]
+    full = [shell for shell in shells if shell.is_full]
     for shell, counts in zip(
         full, dropout.replace_dropout(full, head) if full else [], strict=True
     ):
@@ -149,7 +155,8 @@ def _align_shells(shells: list[Shell], head: Head) -> None:
     for shell in shells[1:]:
         bval, fixed = min(done, key=lambda entry: abs(entry[0] ** 0.5 - shell.bval**0.5))
         same, moving = abs(bval - shell.bval) <= 0.05 * bval, _mean(shell, head)
-        pose = register(fixed, moving, head, same)
+        restless = shell.scatter_mm > CONTRAST_ERROR_VOXELS * head.grid.voxel_mm
+        pose = register(fixed, moving, head, same, restless)
         shell.move(rigid_parameters(pose))
         if not same:
             done.append((shell.bval, moving.moved(pose)))

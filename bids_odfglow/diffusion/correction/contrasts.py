@@ -1,6 +1,7 @@
 """Rigid registration of two images that may differ in contrast."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,10 @@ from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.series import Series
 
+CONTRAST_ERROR_VOXELS = 0.25
+_REACH_MM = 25.0
 _DEPTH_MM = 12.0
+_MIN_EXPLAINED = 0.05
 _SHADING_MM = 10.0
 _LOG_BRIGHTNESS_KNOTS = (0.0, 0.2, 0.4)
 _B0_AND_WEIGHTED = GradientTable(np.array([0.0, 1000.0]), np.array([[0.0, 0, 0], [1, 0, 0]]))
@@ -50,29 +54,38 @@ class Picture:
         return trilinear(self.measured[None], voxels[None])[0] ** 4 * self.grid.inside(voxels)
 
 
-def register(fixed: Picture, moving: Picture, head: Head, same_contrast: bool) -> Floats:
+def register(
+    fixed: Picture, moving: Picture, head: Head, same_contrast: bool, restless: bool = False
+) -> Floats:
     """The pose (4, 4) that takes points of `fixed` to those of `moving`, if it is measurable.
 
-    Whole heads are matched first, which bridges some 25 mm. But the fluid around the brain shows
+    Whole heads are matched first, which has a long reach. But the fluid around the brain shows
     in a b0 only, and is thicker on top, so outlines leave two contrasts a millimetre apart. These
-    are then matched by the detail well inside the brain: sulci and ventricles.
+    are then matched by the detail well inside the brain: sulci and ventricles. Even that is less
+    exact than no move at all, unless the move is large or the head is known to be `restless`.
     """
-    pose = np.eye(4)
+    pose, points = np.eye(4), head.points[:3000]
     for sigma_mm in (12.0, 6.0):
         pair = fixed.blurred(sigma_mm), moving.blurred(sigma_mm)
-        pose, _ = _descend(*pair, head.points[:3000], pose, sigma_mm)
-    points = head.points if same_contrast else _inner_points(fixed, moving.moved(pose), head)
-    for sigma_mm, count in (
-        (1.6 * head.fine_mm, head.count // 2),
-        (0.8 * head.fine_mm, head.count),
-    ):
+        found, _ = _descend(*pair, points, pose, sigma_mm)
+        pose = max(pose, found, key=partial(_explained, *pair, points))
+    inner = head.points if same_contrast else _inner_points(fixed, moving.moved(pose), head)
+    for blur, count in ((1.6, head.count // 2), (0.8, head.count)):
+        sigma_mm, points = blur * head.fine_mm, inner[:count]
         if same_contrast:
             pair = fixed.blurred(sigma_mm), moving.blurred(sigma_mm)
         else:
             pair = _detail(fixed, sigma_mm, _LOG_BRIGHTNESS_KNOTS), _detail(moving, sigma_mm, ())
-        pose, errors = _descend(*pair, points[:count], pose, sigma_mm)
-    moved = head.measurable(rigid_size(rigid_parameters(pose)), rigid_size(errors))
-    return pose if moved else np.eye(4)
+        pose, errors = _descend(*pair, points, pose, sigma_mm)
+
+    size_mm, error_mm = rigid_size(rigid_parameters(pose)), rigid_size(errors)
+    least_mm = 0 if same_contrast or restless else CONTRAST_ERROR_VOXELS * head.grid.voxel_mm
+    plausible = least_mm < size_mm < _REACH_MM * (2 if same_contrast else 1)
+    # A true move of several blurs ruins the match; one that only slides along a symmetry does not.
+    before, after = (_explained(*pair, points, each) for each in (np.eye(4), pose))
+    needed = max(before * (1 + min(0.05 * (size_mm / sigma_mm) ** 2, 1)), _MIN_EXPLAINED)
+    sure = after > needed and error_mm < head.grid.voxel_mm and head.measurable(size_mm, error_mm)
+    return pose if plausible and sure else np.eye(4)
 
 
 def _inner_points(fixed: Picture, moving: Picture, head: Head) -> Tensor:
@@ -97,6 +110,16 @@ def _detail(picture: Picture, sigma_mm: float, knots: tuple[float, ...]) -> Pict
     channels = torch.stack([log, *((relative - knot).clamp_min(0) for knot in knots)])
     channels -= blurred(channels, picture.grid, 1.5 * sigma_mm)
     return replace(picture, values=channels).blurred(sigma_mm)
+
+
+def _explained(fixed: Picture, moving: Picture, points: Tensor, pose: Floats) -> float:
+    """The variance of `moving` that a regression on `fixed` explains, over what it leaves."""
+    seen = transformed(points, pose)
+    weights = fixed.weight(points) * moving.weight(seen) + 1e-6
+    moments = torch.cat([fixed.at(points), moving.at(seen)]).double().cov(aweights=weights)
+    fit = torch.linalg.pinv(moments[:-1, :-1], hermitian=True) @ moments[-1, :-1]
+    explained = fit @ moments[-1, :-1]
+    return float(explained / (moments[-1, -1] * (1 + 1e-6) - explained + 1e-30))
 
 
 def _descend(

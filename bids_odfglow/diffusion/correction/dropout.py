@@ -11,12 +11,13 @@ from torch import Tensor
 from bids_odfglow.diffusion.correction.head import Head
 from bids_odfglow.diffusion.correction.prediction import fit_covariance, left_out_residuals
 from bids_odfglow.diffusion.correction.sampling import transformed, trilinear
-from bids_odfglow.diffusion.correction.volumes import Shell
+from bids_odfglow.diffusion.correction.shell import Shell
 from bids_odfglow.diffusion.correction.warps import terms
 from bids_odfglow.diffusion.gradients import Floats, Indices
 
 MIN_LOSS = 0.1
 MIN_DEVIATIONS = 5.0
+_MAX_ADJACENT = 6
 _POINTS = 2**15
 
 
@@ -49,7 +50,11 @@ class _Survey:
         # A GPU adds by index in no fixed order, so the rest is done on the CPU.
         self.voxels, self.signal = voxels.cpu(), signal.cpu()
         inside = grid.inside(self.voxels, margin=1.0)
-        self.weights = inside * inside.mean(0).square()
+        # Dropout dims a whole slice, while a large tract can mimic it only where it lies.
+        self.usual = self.signal.median(0).values
+        spread = (self.signal.amax(0) - self.usual).square_()
+        steadiness = 1 / (1 + spread / (spread.median() + 1e-20))
+        self.weights = inside * inside.mean(0).square() * steadiness.square()
         others = np.eye(len(signal)) - left_out_residuals(self.covariance)
         self.from_others = self.signal.new_tensor(others)
 
@@ -70,18 +75,19 @@ class _Survey:
             return _outliers(kept.numpy(), expected.numpy(), deviations)
 
         # Outliers spoil what they predict for the others, so likely ones are first filled in.
-        mean = self.signal.mean(0)
-        suspects = losses_against(mean, 0.0)
-        if not suspects.any():
-            return suspects
-        lost = torch.from_numpy(suspects > 0).gather(1, index)
-        sound = (self.signal * ~lost).sum(0) / (~lost).sum(0).clamp_min(1)
-        predicted = self.from_others @ torch.where(lost, sound, self.signal)
-        return losses_against(predicted, MIN_DEVIATIONS) * (suspects > 0)
+        predicted = self.usual
+        losses = losses_against(predicted, 0.0)
+        for _ in range(3):
+            if not losses.any():
+                break
+            lost = torch.from_numpy(losses > 0).gather(1, index)
+            predicted = self.from_others @ torch.where(lost, predicted, self.signal)
+            losses = losses_against(predicted, MIN_DEVIATIONS) * (losses > 0)
+        return losses
 
 
 def _outliers(kept: Floats, expected: Floats, deviations: float) -> Floats:
-    """Losses that are large, unusual for the slice, and abrupt, as anatomy's never are."""
+    """Losses that are large, unusual for the slice, and confined to a few adjacent slices."""
     enough = expected > 0.1 * expected.max(1, keepdims=True)
     if not enough.any(1).all():
         return np.zeros_like(kept)
@@ -90,7 +96,7 @@ def _outliers(kept: Floats, expected: Floats, deviations: float) -> Floats:
     root = np.sqrt(expected.clip(1e-30))
     pooled = np.median(np.abs(losses * root)[enough]) / root
     spread = 1.4826 * np.maximum(pooled, np.median(np.abs(losses), 0))
-    nearby = ndimage.minimum_filter1d(np.where(enough, losses, 1), 5, axis=1).clip(0)
+    nearby = ndimage.grey_opening(losses, (1, _MAX_ADJACENT + 1)).clip(0)
     lost = (losses > deviations * spread) & (losses - nearby > MIN_LOSS)
     return np.where(lost, losses, 0)
 

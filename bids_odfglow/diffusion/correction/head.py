@@ -16,6 +16,7 @@ from bids_odfglow.diffusion.gradients import Floats
 
 MIN_POINTS = 500
 NEGLIGIBLE_VOXELS = 0.1
+_MIN_CONTRAST = 0.05
 _BLOCKS = 4
 
 
@@ -40,7 +41,9 @@ class Head:
         voxels = unit * (image.new_tensor(grid.shape) - 1)
         bright = trilinear(image[None], voxels[None])[0] > 0.2 * level
         measured = trilinear(stack.measured[None].float(), voxels[None])[0] > 0.99
-        return cls(grid, transformed(voxels[bright & measured], grid.affine))
+        contrast = (image[stack.measured] - level).square().mean().sqrt() / level
+        chosen = bright & measured & (contrast > _MIN_CONTRAST)
+        return cls(grid, transformed(voxels[chosen], grid.affine))
 
     @property
     def coarse_mm(self) -> float:

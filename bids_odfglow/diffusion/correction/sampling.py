@@ -52,7 +52,7 @@ class Grid:
         return Grid(tuple(int(n) + 1 for n in fewer), self.affine * [*steps, 1])
 
     def inside(self, voxels: Tensor, margin: float = 0.0) -> Tensor:
-        """A weight (...) for voxels (..., 3): 0 from `margin` past the last centre, 1 a voxel in."""
+        """Weights of voxels (..., 3): 0 from `margin` past the last centre, 1 a voxel inside."""
         half = (voxels.new_tensor(self.shape) - 1) / 2
         x, y, z = (half + margin - (voxels - half).abs_()).unbind(-1)
         return torch.minimum(torch.minimum(x, y), z).clamp_(0, 1)

@@ -47,7 +47,7 @@ def opposed_pair(runs: Sequence[Series], opposed: Sequence[Series]) -> tuple[int
 
 
 def estimate_field(first: Warps, second: Warps, head: Head) -> Field:
-    """The field on the reference grid. Refines the pose of `second`, which must be roughly right."""
+    """The field on the reference grid. Refines the rough pose that `second` has."""
     shift = first.stack.series.shift_per_hertz
     assert shift is not None
     mm_per_hertz = float(np.linalg.norm(shift))

@@ -1,11 +1,12 @@
 """Aligning the volumes of one shell of one run with each other, by Gauss-Newton steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bids_odfglow.diffusion.correction.eddy import pool_eddy_currents
 from bids_odfglow.diffusion.correction.head import Head, sandwich
 from bids_odfglow.diffusion.correction.prediction import (
     fit_covariance,
@@ -13,6 +14,7 @@ from bids_odfglow.diffusion.correction.prediction import (
     mean_covariance,
 )
 from bids_odfglow.diffusion.correction.sampling import Grid, blurred
+from bids_odfglow.diffusion.correction.shell import Shell
 from bids_odfglow.diffusion.correction.warps import (
     MONOMIALS,
     RIGID,
@@ -23,41 +25,14 @@ from bids_odfglow.diffusion.correction.warps import (
     rigid_size,
     terms,
 )
-from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.geometry.harmonics import harmonics
 
-MIN_EDDY_VOLUMES = 6
-_NEGLIGIBLE_EDDY_VOXELS = 0.05
+_PRIOR_MM = 10.0
+"""Holds the parameters that the images leave open."""
 _FEW = 1500
 _MAX_SAMPLES = 2**21
 _TETRAHEDRON = ((1.0, 1.0, 1.0), (1.0, -1.0, -1.0), (-1.0, 1.0, -1.0), (-1.0, -1.0, 1.0))
-
-
-@dataclass(frozen=True, eq=False)
-class Shell:
-    """The volumes of a run that share a contrast: one b-value's, or the b0s."""
-
-    warps: Warps
-    volumes: Indices
-
-    @classmethod
-    def all_of(cls, warps: Warps) -> list["Shell"]:
-        table = warps.stack.series.table
-        return [cls(warps, v) for v in (np.flatnonzero(table.b0), *table.shells()) if len(v)]
-
-    @property
-    def bval(self) -> float:
-        """Zero for the b0s."""
-        table = self.warps.stack.series.table[self.volumes]
-        return float((table.bvals * table.weighted).mean())
-
-    @property
-    def has_eddy(self) -> bool:
-        known = self.warps.stack.phase_axis is not None
-        return known and self.bval > 0 and len(self.volumes) >= MIN_EDDY_VOLUMES
-
-    def move(self, steps: Floats) -> None:
-        """Compose the poses with rigid steps (6,) or (volumes, 6) of the reference."""
-        self.warps.poses[self.volumes] @= rigid(steps)
 
 
 def align_volumes(shell: Shell, head: Head, start: Floats) -> None:
@@ -71,6 +46,8 @@ def align_volumes(shell: Shell, head: Head, start: Floats) -> None:
         return
     warps.poses[volumes], warps.eddy[volumes] = start, 0
     coarse = _Level.of(shell, head, head.coarse_mm, _FEW)
+    if not coarse.has_structure():
+        return
     for _ in range(4):
         if coarse.descend(predict=False, eddy=False).furthest_mm < 0.2 * head.coarse_mm:
             break
@@ -83,13 +60,14 @@ def align_volumes(shell: Shell, head: Head, start: Floats) -> None:
     if shell.bval > 0 and head.measurable(rigid_size(_motion(shell, start)), error_mm).any():
         fine.descend(predict=True, eddy=shell.has_eddy)
     if shell.has_eddy:
-        _pool_eddy(shell, fit)
-        shifts = terms(head.points[:_FEW]).cpu().numpy() @ warps.eddy[volumes].T
-        if np.sqrt((shifts**2).mean(0)).max() < _NEGLIGIBLE_EDDY_VOXELS * head.grid.voxel_mm:
-            warps.eddy[volumes] = 0
+        pool_eddy_currents(shell, head, fit.errors[RIGID:], fit.normal)
     motion = _motion(shell, start)
     motion[~head.measurable(rigid_size(motion), error_mm)] = 0
     warps.poses[volumes] = start @ rigid(motion)
+    # Contrast that follows the gradient can pass for motion, but undoing it then helps no fit.
+    unmoved = replace(fine, shell=Shell(Warps.at(warps.stack, start), volumes))
+    if shell.bval > 0 and fine.fits_worse_than(unmoved):
+        warps.poses[volumes], warps.eddy[volumes] = start, 0
 
 
 def _motion(shell: Shell, start: Floats) -> Floats:
@@ -127,6 +105,26 @@ class _Level:
     def sample(self, at: Tensor) -> tuple[Tensor, Tensor]:
         return self.shell.warps.sample(self.shell.volumes, self.images, self.grid, at)
 
+    def has_structure(self) -> bool:
+        """Whether the volumes' mean varies more than the mean of so many noise images would."""
+        signal = self.sample(terms(self.points))[0]
+        signal -= signal.mean(1, keepdim=True)
+        return bool(signal.mean(0).var() > 4 * signal.var(0).mean() / len(signal))
+
+    def fits_worse_than(self, other: "_Level") -> bool:
+        """Whether harmonics, as many as the directions can test, leave more of this signal."""
+        count, at = len(self.shell.volumes), terms(self.points, self.head.field)
+        order = 4 if count >= 24 else 2 if count >= 8 else 0
+        misfits, weight = [], torch.ones_like(at[:, 0])
+        for level in (self, other):
+            signal, inside = level.sample(at)
+            directions = level.shell.warps.directions(level.shell.volumes)
+            basis = harmonics(torch.from_numpy(directions), order)
+            rest = torch.eye(count) - basis @ torch.linalg.pinv(basis, rtol=1e-3)
+            misfits.append((rest.to(signal) @ signal).square().sum(0))
+            weight *= inside.mean(0)
+        return bool(misfits[0] @ weight > misfits[1] @ weight)
+
     def gradients(self) -> Tensor:
         """(volumes, points, 3) a millimetre, from the corners of a small tetrahedron."""
         corners = self.points.new_tensor(_TETRAHEDRON) * self.grid.voxel_mm / 4
@@ -159,7 +157,8 @@ class _Level:
         derivatives = torch.cat([*columns, (signal - residuals)[..., None]], -1)
         weighted = derivatives * _weights(residuals, inside, signal)[..., None]
         normal = (weighted.mT @ derivatives).double().cpu().numpy()
-        inverse = np.linalg.inv(normal + _damping(normal))
+        normal += np.eye(normal.shape[-1]) / _PRIOR_MM**2
+        inverse = np.linalg.inv(normal)
 
         total = np.zeros((len(volumes), RIGID))
         for _ in range(4):
@@ -175,7 +174,7 @@ class _Level:
                 break
         variances = sandwich(self.points, weighted, residuals, inverse)
         errors = np.sqrt(np.median(variances, 0))[:-1]
-        return _Fit(rigid_size(total).max(), errors, (normal + _damping(normal)).mean(0)[:-1, :-1])
+        return _Fit(rigid_size(total).max(), errors, normal.mean(0)[:-1, :-1])
 
 
 def _weights(residuals: Tensor, inside: Tensor, signal: Tensor) -> Tensor:
@@ -185,47 +184,3 @@ def _weights(residuals: Tensor, inside: Tensor, signal: Tensor) -> Tensor:
     typical = spread.median() + (1e-2 * signal.std()) ** 2 + 1e-20
     variance = spread + typical if len(residuals) > 4 else 2 * typical
     return inside * inside.mean(0).square() / (variance + squares / 4)
-
-
-def _damping(normal: Floats) -> Floats:
-    """A prior of 10 mm, which holds what the images leave open."""
-    return np.eye(normal.shape[-1]) / 10.0**2
-
-
-def _pool_eddy(shell: Shell, fit: _Fit) -> None:
-    """Keep what stands out of the noise in the eddy-current terms (James and Stein 1961).
-
-    Eddy currents grow in proportion to the gradient. That pools the volumes, and gives the
-    distortion that they all share, which comparing them with each other cannot show.
-    """
-    warps, volumes = shell.warps, shell.volumes
-    errors = fit.errors[RIGID:]
-    directions = warps.stack.series.table.directions[volumes]
-    centred = directions - directions.mean(0)
-    eddy = warps.eddy[volumes, 1:] - warps.eddy[volumes, 1:].mean(0)
-    slopes = np.linalg.lstsq(centred, eddy, rcond=0.05)[0]
-    rest = eddy - centred @ slopes
-    scatter = np.maximum((rest**2).sum(0) / (len(volumes) - 4), errors**2)
-    kept_slopes = _kept(centred @ slopes, 3 * scatter)
-    kept_rest = _kept(rest, (len(volumes) - 4) * errors**2)
-    slopes *= np.maximum(kept_slopes, kept_rest)
-    pooled = centred @ slopes + rest * kept_rest
-    warps.eddy[volumes, 1:] = pooled + directions.mean(0) @ slopes * kept_slopes
-    # The poses had made up for some of what was dropped.
-    coupling = np.linalg.solve(fit.normal[:RIGID, :RIGID], fit.normal[:RIGID, RIGID:])
-    shell.move((eddy - pooled) @ coupling.T)
-
-    # A shift along the phase encoding that follows the gradient is no motion of the head.
-    phase = warps.stack.phase_direction
-    shifts = warps.poses[volumes, :3, 3] @ phase
-    shifts -= shifts.mean()
-    slope = np.linalg.lstsq(centred, shifts, rcond=0.05)[0]
-    scatter = ((shifts - centred @ slope) ** 2).sum() / (len(volumes) - 4)
-    slope *= _kept(centred @ slope, 3 * scatter)
-    warps.eddy[volumes, 0] = directions @ slope
-    warps.poses[volumes, :3, 3] -= np.outer(centred @ slope, phase)
-
-
-def _kept(values: Floats, noise: Floats) -> Floats:
-    """The share to keep of each column, given the sum of squares that noise would give it."""
-    return np.asarray(np.clip(1 - (3 * noise / ((values**2).sum(0) + 1e-30)) ** 2, 0, 1))

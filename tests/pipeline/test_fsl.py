@@ -1,0 +1,194 @@
+import json
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from bids_odfglow.diffusion.series import PhaseEncoding
+from bids_odfglow.errors import DataError
+from bids_odfglow.io.confounds import mean_framewise_displacement
+from bids_odfglow.io.gradients import preprocessed_table, write_table
+from bids_odfglow.io.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.io.records import Run, Scan, ScanName
+from bids_odfglow.pipeline.fsl import correct_with_fsl, find_fsl, preprocess_with_fsl
+from bids_odfglow.steps.fsl import stage, why_not_fsl
+from bids_odfglow.steps.load import Loaded
+from tests import fsl_stand_in
+from tests.fsl_stand_in import FSL_6_0_5, FSL_6_0_7, claimed_motion
+from tests.moving_head import BACKWARD, FORWARD, noisy, part, phantom, stored
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(programs):
+        home = tmp_path / "FSL for Zoë"
+        fsl_stand_in.install(home, programs)
+        monkeypatch.setenv("PATH", str(home / "bin"))
+        return home
+
+    monkeypatch.delenv("FSLDIR", raising=False)
+    monkeypatch.delenv("FSLOUTPUTTYPE", raising=False)
+    return install
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    (tmp_path / "scratch $für 'me'").mkdir()
+    return tmp_path / "scratch $für 'me'"
+
+
+@pytest.fixture(scope="module")
+def scan():
+    return noisy(phantom("2x0,12x1000", 6.0)[0])
+
+
+def loaded(runs, opposed=()):
+    return Loaded(tuple(runs), tuple(opposed), (), ())
+
+
+def opposed_b0s(series):
+    return replace(part(series, series.table.b0), encoding=BACKWARD)
+
+
+def saved(series, folder, name):
+    image = write_image(folder / f"{name}.nii.gz", series.signal, series.affine)
+    bval, bvec = folder / f"{name}.bval", folder / f"{name}.bvec"
+    write_table(bval, bvec, series.table, series.affine)
+    return Run(image.name, image, bval, bvec, encoding=series.encoding)
+
+
+@pytest.mark.parametrize(
+    ("programs", "on_cpu", "on_gpu"),
+    [(FSL_6_0_5, "eddy_openmp", "eddy_cuda10.2"), (FSL_6_0_7, "eddy_cpu", "eddy_cuda")],
+)
+def test_each_version_has_its_own_programs(install, monkeypatch, programs, on_cpu, on_gpu):
+    home = install(programs)
+    assert find_fsl(cuda=True).eddy_cuda.name == on_gpu
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("FSLDIR", str(home))
+    assert (find_fsl(cuda=False).eddy_cpu.name, find_fsl(cuda=False).eddy_cuda) == (on_cpu, None)
+
+
+@pytest.mark.parametrize("programs", [(), ("topup",), ("eddy_cpu",), ("topup", "eddy_cuda")])
+def test_part_of_fsl_is_no_fsl(install, programs):
+    install(programs)
+    assert find_fsl(cuda=False) is None
+
+
+def test_the_step_writes_what_eddy_found(install, scratch, tmp_path, scan):
+    install(FSL_6_0_5)
+    runs = saved(scan, tmp_path, "dwi"), saved(opposed_b0s(scan), tmp_path, "epi")
+    record = Scan(ScanName("01"), runs[:1], runs[1:])
+    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, True, CPU)
+
+    sidecar = json.loads(result.sidecar.read_text())
+    assert result.correction == sidecar["Correction"] == "fsl"
+    assert "susceptibility distortion" in sidecar["CorrectedFor"]
+    assert "--topup=topup" in (scratch / "eddy_openmp.log").read_text()
+    assert torch.equal(read_image(result.dwi), scan.signal)
+    assert not np.allclose(preprocessed_table(result).directions, scan.table.directions, atol=0.05)
+    assert mean_framewise_displacement(result.confounds) > 2
+
+
+@pytest.mark.parametrize(("order", "flipped"), [((0, 1, 2), (0,)), ((2, 0, 1), (2,))])
+def test_results_come_back_in_the_scans_order_and_scanner_axes(
+    install, scratch, scan, order, flipped
+):
+    install(FSL_6_0_7)
+    late_b0 = np.argsort(scan.table.b0, kind="stable")
+    series = stored(part(scan, late_b0), order, flipped)
+    opposed = stored(opposed_b0s(scan), order, flipped)
+    corrected = correct_with_fsl(loaded([series], [opposed]), scratch, CPU)
+
+    assert torch.equal(corrected.series.signal, series.signal)
+    turns = Rotation.from_rotvec(corrected.confounds.rotations)
+    assert np.allclose(turns.apply(corrected.series.table.directions), series.table.directions)
+    # The first b0 went to the front, so eddy's volume 2 is the scan's volume 1.
+    assert corrected.confounds.outlier_slices.nonzero()[0].tolist() == [1]
+    assert not corrected.confounds.translations[series.table.b0.argmax()].any()
+    if order == (0, 1, 2):
+        assert np.allclose(
+            corrected.confounds.translations[1], claimed_motion(3)[2, :3] * [-1, 1, 1]
+        )
+
+
+@pytest.mark.parametrize(
+    ("order", "flipped"), [((0, 1, 2), ()), ((1, 0, 2), (1, 2)), ((0, 2, 1), ())]
+)
+@pytest.mark.parametrize("readout", [0.05, 0.004])
+def test_acqp_points_along_each_runs_phase_encoding(scratch, scan, order, flipped, readout):
+    encodings = PhaseEncoding(1, 1, readout), PhaseEncoding(1, -1, 2 * readout)
+    runs = [stored(replace(scan, encoding=encoding), order, flipped) for encoding in encodings]
+    stage(loaded(runs), scratch, CPU)
+
+    affine = read_header(scratch / "dwi.nii.gz").affine
+    rows = fsl_stand_in.acquisitions(scratch / "acqp.txt")
+    rows = rows[np.loadtxt(scratch / "index.txt", dtype=int) - 1]
+    shifts = rows[:, :3] @ affine[:3, :3].T * rows[:, 3:]
+    assert np.linalg.det(affine) < 0
+    assert np.allclose(shifts / shifts[0, 1], [[0, 1, 0]] * 14 + [[0, -2, 0]] * 14)
+    assert shifts[0, 1] > 0
+
+
+def test_an_opposed_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
+    shifted = scan.affine.copy()
+    shifted[2, 3] += 12
+    cropped = replace(opposed_b0s(scan), affine=shifted)
+    staged = stage(
+        loaded([scan], [replace(cropped, signal=cropped.signal[:, :, 2:])]), scratch, CPU
+    )
+
+    b0s = read_image(scratch / "b0s.nii.gz")[:, :, 2:]
+    assert torch.allclose(b0s[..., :2], b0s[..., 2:], atol=0.02)
+    assert "other grids" in staged.notes[0]
+
+
+def test_threads_go_to_the_builds_that_take_them(install, scratch, scan, monkeypatch):
+    install(FSL_6_0_7)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    correct_with_fsl(loaded([scan], [opposed_b0s(scan)]), scratch, CPU)
+    assert "--nthr=3" in (scratch / "eddy_cpu.log").read_text()
+    assert "--nthr" not in (scratch / "topup.log").read_text()
+
+
+def test_a_broken_cuda_build_gives_way_to_the_cpu(install, scratch, scan, monkeypatch):
+    install(FSL_6_0_7)
+    lone, gpu = loaded([replace(scan, encoding=PhaseEncoding(axis=1))]), torch.device("cuda")
+    assert "susceptibility distortion" not in correct_with_fsl(lone, scratch, gpu).applied
+    assert [log.name for log in scratch.glob("*.log")] == ["eddy_cuda.log"]
+    monkeypatch.setenv("BROKEN_EDDIES", "eddy_cuda")
+    assert "ran on the CPU" in correct_with_fsl(lone, scratch, gpu).notes[-1]
+    monkeypatch.setenv("BROKEN_EDDIES", "eddy_cuda eddy_cpu")
+    with pytest.raises(DataError, match=r"eddy_cpu failed \(cannot open libcudart.so\)"):
+        correct_with_fsl(lone, scratch, gpu)
+
+
+def test_missing_metadata_is_not_made_up_for_eddy(scratch, tmp_path, scan):
+    unsigned = replace(scan, encoding=PhaseEncoding(axis=1))
+    assert "polarity" in why_not_fsl(loaded([unsigned, unsigned]))
+    record = Scan(ScanName("01"), (saved(replace(scan, encoding=PhaseEncoding()), tmp_path, "a"),))
+    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, True, CPU)
+    assert result.correction == "builtin"
+    assert any(note.startswith("FSL was not used") for note in result.notes)
+
+
+@pytest.mark.skipif(find_fsl(cuda=False) is None, reason="needs FSL's topup and eddy")
+def test_real_fsl_brings_opposed_b0s_together(data, scratch, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)
+    runs = []
+    for label, encoding in (("AP", BACKWARD), ("PA", FORWARD)):
+        stem = data / "clinical" / "sub-xa30" / "dwi" / f"sub-xa30_dir-{label}_dwi"
+        paths = [stem.with_suffix(suffix) for suffix in (".nii.gz", ".bval", ".bvec")]
+        runs.append(Run(stem.name, *paths, encoding=encoding))
+    record = Scan(ScanName("xa30"), tuple(runs))
+    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, False, CPU)
+
+    mask, signal = read_mask(result.mask), read_image(result.dwi)
+    before = (read_image(runs[0].image) - read_image(runs[1].image))[mask][:, 0].norm()
+    assert result.correction == "fsl"
+    assert (signal[..., 0] - signal[..., 21])[mask].norm() < before / 2

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
-from bids_odfglow.geometry.matrices import rotation
 
 _OUTLINE_VOXELS, _COARSE_VOXELS, _FINE_VOXELS = 14, 24, 48
 """The number of voxels along the fixed grid at each level."""
@@ -89,7 +88,8 @@ def _starts(moving: Anatomy, fixed: Anatomy) -> Tensor:
     widths = (spreads[0][1:] / spreads[1][1:]).prod().sqrt().item()
     starts = []
     for scale, rise, pitch in product((widths, 1.0), _RISES, _PITCHES):
-        turn = rotation(torch.tensor([0.0, 0.0, pitch], dtype=torch.float64), 3)
+        cos, sin = math.cos(pitch), math.sin(pitch)
+        turn = torch.tensor([[1, 0, 0], [0, cos, sin], [0, -sin, cos]], dtype=torch.float64)
         slack = spreads[0][0] - scale * spreads[1][0]
         pose = torch.eye(4, dtype=torch.float64)
         pose[:3, :3] = scale * turn

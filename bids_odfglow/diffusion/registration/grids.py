@@ -89,13 +89,14 @@ class Grid:
                 self.shape, (onto or self).shape, self.spacing, strict=True
             )
         )
-        return y @ (x @ image.flatten(2)).view(len(image), len(x), *image.shape[2:]) @ z.T
+        along_x: Tensor = (x @ image.flatten(2)).unflatten(2, image.shape[2:])
+        return y @ along_x @ z.T
 
     def gradient(self, image: Tensor) -> Tensor:
         """Derivatives (3, channels, x, y, z) along the scanner's axes, per mm."""
         by_voxel = torch.stack(torch.gradient(image, dim=(1, 2, 3)))
         to_voxel = torch.from_numpy(np.linalg.inv(self.affine)[:3, :3]).to(image)
-        return torch.tensordot(to_voxel.T, by_voxel, 1)
+        return torch.einsum("va,v...->a...", to_voxel, by_voxel)
 
 
 def _kernel(source: int, target: int, sigma: float) -> Tensor:

@@ -64,7 +64,7 @@ class Resampler:
 
     def tensors(self, tensors: Tensor) -> Tensor:
         """Packed tensors as coordinates of `SPD().chart`, where means are log-Euclidean."""
-        floor = LEAST_DIFFUSIVITY * mean_diffusivity(tensors).median()
+        floor = LEAST_DIFFUSIVITY * mean_diffusivity(tensors).median().clamp_min(1e-12)
 
         def logarithm(block: Tensor) -> Tensor:
             return pack(spectral(lambda values: values.maximum(floor).log(), unpack(block))[0])

@@ -72,8 +72,9 @@ def stage(loaded: Loaded, folder: Path, device: torch.device) -> Staged:
     moved = [_on_grid(series, first, device) for series in used]
     if any(new is not old for new, old in zip(moved, used, strict=True)):
         notes.append("Runs on other grids were resampled onto the first's before eddy.")
-    reordering, shape = _fsl_order(used), first.signal.shape[:3]
-    affine, shape = reordering.affine(first.affine, shape), reordering.shape(shape)
+    reordering = _fsl_order(used)
+    affine = reordering.affine(first.affine, first.signal.shape)
+    shape = reordering.shape(first.signal.shape)
 
     def write(name: str, picks: Sequence[tuple[int, int]]) -> torch.Tensor:
         signal = empty_image(shape, len(picks))

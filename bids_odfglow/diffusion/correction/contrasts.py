@@ -83,7 +83,7 @@ def register(
     plausible = least_mm < size_mm < _REACH_MM * (2 if same_contrast else 1)
     # A true move of several blurs ruins the match; one that only slides along a symmetry does not.
     before, after = (_explained(*pair, points, each) for each in (np.eye(4), pose))
-    needed = max(before * (1 + min(0.05 * (size_mm / sigma_mm) ** 2, 1)), _MIN_EXPLAINED)
+    needed = max(before * (1 + min(0.05 * (size_mm.item() / sigma_mm) ** 2, 1)), _MIN_EXPLAINED)
     sure = after > needed and error_mm < head.grid.voxel_mm and head.measurable(size_mm, error_mm)
     return pose if plausible and sure else np.eye(4)
 

@@ -109,7 +109,7 @@ def _patch(
     indices = stack.grid.indices(stack.device)
     flat = torch.arange(indices[..., 0].numel(), device=stack.device).view(stack.grid.shape)
     suspect = ndimage.maximum_filter1d(lost, 3, axis=1)
-    rows, slices = np.nonzero(lost)
+    rows, slices = (indices.tolist() for indices in np.nonzero(lost))
     places, weights = [], np.zeros((len(rows), len(lost)))
     for weight, row, number in zip(weights, rows, slices, strict=True):
         voxels = indices.select(axis, number).flatten(0, 1)

@@ -45,7 +45,7 @@ def _regress(directions: Floats, values: Floats, errors: Floats) -> tuple[Floats
     slopes = np.linalg.lstsq(directions, values, rcond=0.05)[0]
     rest = values - directions @ slopes
     scatter = np.maximum((rest**2).sum(0) / (len(values) - 4), errors**2)
-    return slopes, rest, _kept(directions @ slopes, 3 * scatter)
+    return np.asarray(slopes, dtype=np.float64), rest, _kept(directions @ slopes, 3 * scatter)
 
 
 def _kept(values: Floats, noise: Floats) -> Floats:

@@ -42,7 +42,7 @@ class Grid:
         return transformed(self.indices(device), self.affine)
 
     def voxels(self, points: Tensor) -> Tensor:
-        return transformed(points, np.linalg.inv(self.affine))
+        return transformed(points, np.asarray(np.linalg.inv(self.affine), dtype=np.float64))
 
     def coarsened(self, spacing_mm: float) -> "Grid":
         """The same box with voxels about this far apart, or as they are if that is further."""
@@ -137,4 +137,4 @@ def _prefilter(size: int) -> Tensor:
 def _along_axes(images: Tensor, matrices: list[Tensor]) -> Tensor:
     x, y, z = (matrix.to(images) for matrix in matrices)
     planes = y @ (images @ z.T)
-    return (x @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
+    return (x @ planes.flatten(-2)).view(*planes.shape[:-3], len(x), len(y), len(z))

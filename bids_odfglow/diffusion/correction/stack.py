@@ -94,7 +94,7 @@ class Stack:
     def mean_b0(self) -> Tensor:
         """The mean of the b0s or, in a run that has none, of all volumes."""
         b0 = self.series.table.b0
-        volumes = np.flatnonzero(b0 | ~b0.any())
+        volumes = np.flatnonzero(b0 | ~b0.any()).tolist()
         return reduce(Tensor.add_, map(self.image, volumes)) / len(volumes)
 
     def smoothed(self, volumes: list[int], sigma_mm: float) -> tuple[Tensor, Grid]:

@@ -31,12 +31,16 @@ def congruence(transform: Tensor, packed: Tensor) -> Tensor:
     return pack(transform @ unpack(packed) @ transform.mT)
 
 
-def rotation(generator: Tensor, n: int) -> Tensor:
-    """exp(A) for the skew matrix A (..., n, n) with this upper triangle."""
+def skew(generator: Tensor, n: int) -> Tensor:
+    """The skew-symmetric matrices (..., n, n) with this upper triangle."""
     rows, columns = torch.triu_indices(n, n, 1, device=generator.device)
     upper = generator.new_zeros(*generator.shape[:-1], n, n)
     upper[..., rows, columns] = generator
-    return torch.matrix_exp(upper - upper.mT)
+    return upper - upper.mT
+
+
+def rotation(generator: Tensor, n: int) -> Tensor:
+    return torch.matrix_exp(skew(generator, n))
 
 
 @torch.no_grad()

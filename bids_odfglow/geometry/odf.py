@@ -71,11 +71,17 @@ def amplitudes_of_root(root: Tensor) -> Tensor:
 
 def amplitudes_of_tensor(tensors: Tensor) -> Tensor:
     """The analytic ODF, proportional to (u' D^-1 u)^(-3/2), of packed tensors (..., 6)."""
-    directions = odf_directions().to(tensors)
-    twice_off_diagonal = 2 - torch.eye(3).to(tensors)
-    outer = pack(directions[:, :, None] * directions[:, None, :] * twice_off_diagonal)
-    inverse_root = (pack(spectral(_relative_inverse, unpack(tensors))[0]) @ outer.T).rsqrt()
+    inverse = pack(spectral(_relative_inverse, unpack(tensors))[0])
+    inverse_root = (inverse @ _quadratic_forms(tensors.dtype, tensors.device)).rsqrt()
     return normalize(inverse_root * inverse_root.sqrt(), dim=-1)
+
+
+@cache
+def _quadratic_forms(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The matrix (6, 181) that takes a packed A to u' A u."""
+    with torch.inference_mode(False):
+        outer = odf_directions()[:, :, None] * odf_directions()[:, None, :]
+        return pack(outer * (2 - torch.eye(3))).T.to(device, dtype)
 
 
 def _relative_inverse(eigenvalues: Tensor) -> Tensor:
@@ -107,3 +113,12 @@ def unit_mass(odf: Tensor) -> Tensor:
     scaled = torch.where(mass > _TINY, odf / mass, 0.0)
     scaled[..., 0] = UNIFORM_COEFFICIENT
     return scaled
+
+
+def amplitude_distance(first: Tensor, second: Tensor) -> Tensor:
+    """The geodesic distance, in radians, between root ODFs on the 362 directions."""
+    return ROOT_SPHERE.distance(first, second)
+
+
+def odf_distance(first: Tensor, second: Tensor) -> Tensor:
+    return amplitude_distance(amplitudes_of_odf(first), amplitudes_of_odf(second))

@@ -1,0 +1,170 @@
+"""Training on patches, in a way that resumes exactly."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from bids_odfglow.errors import DataError
+from bids_odfglow.flow.examples import Batch, Example, draw_batch
+from bids_odfglow.flow.glow import TwoStreamGlow
+from bids_odfglow.flow.presets import Schedule
+
+_VALIDATIONS = 10
+_VALIDATION_BATCHES = 6
+_WARM_UP_SHARE = 0.05
+_TRAINING, _VALIDATION, _STANDARDIZING = range(3)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of training at one validation."""
+
+    step: int
+    training_loss: float
+    validation_loss: float
+    validation_distance: float
+
+
+class Examples(Protocol):
+    """A list of examples, or anything that loads or makes them when asked."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
+
+
+class Trainer:
+    """Minimises both streams' negative log-likelihood (equation 2), plus a weighted distance.
+
+    Each step's randomness depends only on the seed and the step's number. A window slides over
+    the training examples, so that few are in memory and each is asked for once.
+    """
+
+    def __init__(
+        self,
+        model: TwoStreamGlow,
+        training: Examples,
+        validation: Sequence[Example],
+        schedule: Schedule,
+    ) -> None:
+        self.model, self.training, self.schedule = model, training, schedule
+        self.device = next(model.parameters()).device
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in model.parameters() if p.ndim > 1]},
+                {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(0.9, 0.99),
+            weight_decay=schedule.weight_decay,
+            fused=True,
+        )
+        self.step = 0
+        self.history: list[Progress] = []
+        self._best: dict[str, Tensor] = {}
+        self._recent_loss = torch.zeros((), device=self.device)
+        self._pool: dict[int, Example] = {}
+        held_out = [example.to(self.device) for example in validation]
+        random = self._random(_VALIDATION)[0]
+        self._validation = [
+            draw_batch(model, held_out, schedule, random) for _ in range(_VALIDATION_BATCHES)
+        ]
+
+    def standardize(self) -> None:
+        """Fit the actnorms of a model that has never been trained."""
+        random, noise = self._random(_STANDARDIZING)
+        batch = draw_batch(self.model, self._window(), self.schedule, random)
+        self.model.standardize(batch.source, batch.target, batch.sites, noise)
+
+    def run(self, title: str = "Training", after_step: Callable[[], None] | None = None) -> None:
+        """Train to the end, and leave the model with the weights that validated best."""
+        steps = self.schedule.steps
+        bar = tqdm(
+            desc=title, total=steps, initial=self.step, unit="step", disable=None, leave=False
+        )
+        with bar, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            while self.step < steps:
+                self._advance()
+                if self.step == steps or self.step % math.ceil(steps / _VALIDATIONS) == 0:
+                    self._validate()
+                    bar.set_postfix(distance=f"{self.history[-1].validation_distance:.4f}")
+                bar.update()
+                if after_step:
+                    after_step()
+        self.model.load_state_dict(self._best)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "best": self._best,
+            "recent_loss": self._recent_loss,
+            "history": [vars(progress) for progress in self.history],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.step, self._best = state["step"], state["best"]
+        self._recent_loss = state["recent_loss"].to(self.device)
+        self.history = [Progress(**progress) for progress in state["history"]]
+
+    def _advance(self) -> None:
+        done = (self.step + 0.5) / self.schedule.steps
+        share = min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
+        for group in self.optimizer.param_groups:
+            group["lr"] = share * self.schedule.learning_rate
+        random, noise = self._random(_TRAINING, self.step)
+        batch = draw_batch(self.model, self._window(), self.schedule, random)
+        loss = self._losses(batch, noise, bool(self.schedule.distance_weight))[0]
+        self.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self._recent_loss += loss.detach()
+        self.step += 1
+
+    def _losses(self, batch: Batch, noise: torch.Generator, decode: bool) -> tuple[Tensor, Tensor]:
+        source, target = self.model.source.manifold, self.model.target.manifold
+        conditional = self.model.given(batch.source, batch.sites, noise)
+        distance = batch.target.new_zeros(())
+        if decode:
+            distance = target.distance(conditional.mode(), batch.target).mean()
+        loss = (
+            self.schedule.distance_weight * distance
+            - conditional.source_log_density.mean() / source.dim
+            - conditional.log_density(batch.target, noise).mean() / target.dim
+        )
+        return loss, distance
+
+    @torch.no_grad()
+    def _validate(self) -> None:
+        noise = self._random(_VALIDATION)[1]
+        scores = [torch.stack(self._losses(batch, noise, True)) for batch in self._validation]
+        loss, distance = torch.stack(scores).mean(0).tolist()
+        if not math.isfinite(loss):
+            raise DataError(f"training diverged by step {self.step}; check the scans' reports")
+        if all(loss < earlier.validation_loss for earlier in self.history):
+            self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
+        since = self.step - (self.history[-1].step if self.history else 0)
+        self.history.append(Progress(self.step, self._recent_loss.item() / since, loss, distance))
+        self._recent_loss.zero_()
+
+    def _window(self) -> list[Example]:
+        size = min(self.schedule.pool, len(self.training))
+        first = self.step * (len(self.training) - size + 1) // self.schedule.steps
+        self._pool = {
+            index: self._pool.get(index) or self.training[index].to(self.device)
+            for index in range(first, first + size)
+        }
+        return list(self._pool.values())
+
+    def _random(self, *purpose: int) -> tuple[np.random.Generator, torch.Generator]:
+        random = np.random.default_rng([self.schedule.seed, *purpose])
+        return random, torch.Generator(self.device).manual_seed(int(random.integers(2**62)))

@@ -1,5 +1,7 @@
 """The short scan that is drawn from a long one, and the volumes left for the reference."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
@@ -45,6 +47,22 @@ def draw_short_scan(table: GradientTable, directions: int | None, seed: int) -> 
     best = min(energy for energy, _ in attempts)
     chosen = next(volumes for energy, volumes in attempts if energy < best * 1.001)
     return np.sort(np.concatenate([chosen_b0, chosen]))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A short scan that was chosen from a protocol's table, before any image was read."""
+
+    volumes: tuple[int, ...]
+    out_of: int
+    directions: int | None = None
+    seed: int = 0
+
+    def within(self, table: GradientTable) -> Indices:
+        """A scan that has lost blank volumes is no longer on that protocol, and draws anew."""
+        if len(table) == self.out_of:
+            return np.array(self.volumes)
+        return draw_short_scan(table, self.directions, self.seed)
 
 
 def _b_distance(table: GradientTable, shell: Indices) -> float:

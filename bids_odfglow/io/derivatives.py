@@ -40,7 +40,8 @@ def raw_uri(source: str) -> str:
 
 
 def write_sidecar(image: Path, content: Mapping[str, object]) -> Path:
-    return write_json(image.with_name(image.name.split(".")[0] + ".json"), content)
+    stem = image.name.removesuffix(".gz").rpartition(".")[0]
+    return write_json(image.with_name(f"{stem}.json"), content)
 
 
 @dataclass(frozen=True, eq=False)

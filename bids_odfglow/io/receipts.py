@@ -58,7 +58,9 @@ class Receipt:
 
     def sign(self, arguments: Mapping[str, object], result: object) -> None:
         """Record a result, and delete what the last one wrote that this one does not have."""
-        files = {str(self._portable(path)): self._hash(path) for path in _files(result)}
+        files = {
+            str(self._portable(path)): remembered_hash(self.out, path) for path in _files(result)
+        }
         given = {str(self._portable(path)) for path in _files(arguments)}
         self._delete_written(keep={*files, *given})
         record = {
@@ -87,7 +89,7 @@ class Receipt:
 
     def _intact(self, files: Mapping[str, str]) -> bool:
         return all(
-            (self.out / name).is_file() and self._hash(self.out / name) == digest
+            (self.out / name).is_file() and remembered_hash(self.out, self.out / name) == digest
             for name, digest in files.items()
         )
 
@@ -96,7 +98,7 @@ class Receipt:
 
         def identify(path: Path) -> str:
             if path.is_file():
-                return f"{path.name} sha256:{self._hash(path)}"
+                return f"{path.name} sha256:{remembered_hash(self.out, path)}"
             return str(self._portable(path)) if path.is_relative_to(self.out) else path.name
 
         return to_jsonable_python(_map_paths(arguments, identify), inf_nan_mode="strings")
@@ -104,22 +106,23 @@ class Receipt:
     def _portable(self, path: Path) -> Path:
         return path.relative_to(self.out) if path.is_relative_to(self.out) else path
 
-    def _hash(self, path: Path) -> str:
-        """A file's content hash, remembered for as long as the file system shows no change."""
-        status = path.stat()
-        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        key = hashlib.sha256(bytes(path)).hexdigest()[:32]
-        memo = self.out / "logs" / "receipts" / "hashes" / key
-        if memo.exists():
-            digest, _, stamped = memo.read_text().partition(" ")
-            if stamped == stamp:
-                return digest
-        # A file written just now could change again without its times moving.
-        settled = time.time() - status.st_ctime > _CLOCK_TICK_SECONDS
-        digest = content_hash(path)
-        if settled:
-            write_text(memo, f"{digest} {stamp}")
-        return digest
+
+def remembered_hash(out: Path, path: Path) -> str:
+    """A file's content hash, remembered for as long as the file system shows no change."""
+    status = path.stat()
+    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    key = hashlib.sha256(bytes(path)).hexdigest()[:32]
+    memo = out / "logs" / "receipts" / "hashes" / key
+    if memo.exists():
+        digest, _, stamped = memo.read_text().partition(" ")
+        if stamped == stamp:
+            return digest
+    # A file written just now could change again without its times moving.
+    settled = time.time() - status.st_ctime > _CLOCK_TICK_SECONDS
+    digest = content_hash(path)
+    if settled:
+        write_text(memo, f"{digest} {stamp}")
+    return digest
 
 
 def _map_paths(value: Any, function: Callable[[Path], object]) -> Any:

@@ -93,6 +93,7 @@ class Fits:
     reference: Image | None
     protocol: str
     """The short scan's shells in words, equal for scans that may be compared."""
+    short_volumes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,34 @@ class Generated:
     novelty: float
     """How unlike the model's training data the tensors are; above 1 is a warning."""
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model file that this study trained."""
+
+    path: Path
+    fold: int | None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How near one method's ODFs come to a scan's reference. NaN stands for undefined."""
+
+    method: str
+    distance: float
+    paper_error: float
+    acc: float
+    peak_count_error: float
+    peak_angle_error: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    name: ScanName
+    scores: tuple[Score, ...]
+    coverage: float | None = None
+    """The share of white matter whose reference lies within the generated ODF's 90% radius."""
 
 
 @dataclass(frozen=True)

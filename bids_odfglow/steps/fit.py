@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bids_odfglow.diffusion import odf
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
-from bids_odfglow.diffusion.short_scan import describe_protocol, remaining_volumes
+from bids_odfglow.diffusion.short_scan import Draw, describe_protocol, remaining_volumes
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.errors import DataError, blaming
 from bids_odfglow.geometry.harmonics import harmonic_count
@@ -65,24 +65,24 @@ def fit_pair(
 
 def fit_scan(
     scan: Preprocessed,
-    short_volumes: tuple[int, ...] | None,
+    draw: Draw | None,
     reference_volumes: ReferenceVolumes,
     out: Path,
     device: torch.device,
 ) -> Fits:
-    """`short_volumes` is the short scan within a long one, and None for a scan that is short."""
+    """`draw` is the short scan within a long one, and None for a scan that is short."""
     mask, table = read_mask(scan.mask), preprocessed_table(scan)
     signal = read_voxels(scan.dwi, mask).to(device)
-    short = np.arange(len(table)) if short_volumes is None else np.array(short_volumes)
+    short = np.arange(len(table)) if draw is None else draw.within(table)
     with blaming(scan.dwi):
         tensors = fit_tensors(signal, table)
-        pair = fit_pair(signal, table, short, reference_volumes) if short_volumes else None
+        pair = fit_pair(signal, table, short, reference_volumes) if draw else None
 
     writer = MapWriter(out, scan.name, mask, read_header(scan.dwi).affine, (scan.dwi, scan.mask))
     whole = _write_tensors(writer, "", tensors, np.arange(len(table)))
     protocol = describe_protocol(table[short])
     if pair is None:
-        return Fits(scan, *whole, *whole, None, protocol)
+        return Fits(scan, *whole, *whole, None, protocol, tuple(short.tolist()))
     model = odf.reference_model(table[pair.reference_volumes])
     reference = writer.write(
         f"model-{model}_param-odf",
@@ -93,7 +93,7 @@ def fit_scan(
         Volumes=pair.reference_volumes.tolist(),
     )
     short_maps = _write_tensors(writer, "_desc-short", pair.tensors, short)
-    return Fits(scan, *whole, *short_maps, reference, protocol)
+    return Fits(scan, *whole, *short_maps, reference, protocol, tuple(short.tolist()))
 
 
 def _write_tensors(

@@ -1,0 +1,131 @@
+"""A long scan's generated ODFs beside the baselines, each against the scan's reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from bids_odfglow.diffusion import accuracy
+from bids_odfglow.diffusion.odf import fit_csa
+from bids_odfglow.diffusion.tensor import by_blocks
+from bids_odfglow.flow.ridge import Field, apply_ridge, fit_ridge
+from bids_odfglow.geometry import odf
+from bids_odfglow.io.files import replacing
+from bids_odfglow.io.gradients import preprocessed_table
+from bids_odfglow.io.images import read_header, read_mask, read_voxels
+from bids_odfglow.io.records import Accuracy, Fits, Generated, Score
+from bids_odfglow.io.tables import write_tsv
+
+METHODS = ("generated", "analytic", "uniform", "direct", "ridge", "population")
+
+_DIRECT_ORDER = 4
+_PEAK_VOXELS = 5000
+_RIDGE_SCANS = 8
+
+
+class Judge:
+    """Scores predictions for the voxels of one long scan's mask."""
+
+    def __init__(self, fits: Fits) -> None:
+        assert fits.reference is not None, "only a long scan has a reference"
+        self.mask = read_mask(fits.scan.mask)
+        self.reference = read_voxels(fits.reference.path, self.mask)
+        self.white = accuracy.white_matter(self.mask, read_voxels(fits.fa.path, self.mask)[:, 0])
+        rows = self.white.nonzero()[:, 0]
+        self._sampled = rows[:: len(rows) // _PEAK_VOXELS + 1]
+        self._peaks = accuracy.peaks(self.reference[self._sampled])
+
+    def score(
+        self,
+        method: str,
+        odfs: Tensor,
+        amplitudes_of: Callable[[Tensor], Tensor] = odf.amplitudes_of_odf,
+        rows: Tensor | None = None,
+    ) -> Score:
+        """Score ODFs (voxels, count). `amplitudes_of(rows)` may give them without a band limit."""
+        count = self.reference.shape[-1]
+
+        def errors(block: Tensor) -> Tensor:
+            truth, made = odf.amplitudes_of_odf(block[:, :count]), amplitudes_of(block[:, count:])
+            return torch.column_stack(
+                [odf.amplitude_distance(made, truth), accuracy.paper_error(made, truth)]
+            )
+
+        both = torch.cat([self.reference, odfs if rows is None else rows], -1)
+        distance, paper_error = by_blocks(errors, both).unbind(-1)
+        acc = accuracy.angular_correlation(odfs[self.white], self.reference[self.white])
+        crossings = accuracy.crossing_errors(accuracy.peaks(odfs[self._sampled]), self._peaks)
+        values = (distance[self.white], paper_error, acc, *crossings)
+        return Score(method, *(value.nanmean().item() for value in values))
+
+
+def evaluate_scan(generated: Generated) -> Accuracy:
+    """The model, the tensor's own ODF, the uniform ODF and a direct fit to the short scan."""
+    fits, judge = generated.fits, Judge(generated.fits)
+    odfs = read_voxels(generated.odf.path, judge.mask)
+    tensors = read_voxels(fits.short_tensor.path, judge.mask)
+    analytic = by_blocks(lambda x: odf.odf_of_amplitudes(odf.amplitudes_of_tensor(x)), tensors)
+    scores = (
+        judge.score("generated", odfs),
+        judge.score("analytic", analytic, odf.amplitudes_of_tensor, tensors),
+        judge.score("uniform", torch.full((len(odfs), 1), odf.UNIFORM_COEFFICIENT)),
+        judge.score("direct", _direct_fit(fits, judge.mask)),
+    )
+    distance = odf.odf_distance(odfs[judge.white], judge.reference[judge.white])
+    radius = read_voxels(generated.uncertainty.path, judge.mask)[judge.white, 0]
+    return Accuracy(fits.scan.name, scores, (distance <= radius).float().mean().item())
+
+
+def _direct_fit(fits: Fits, mask: Tensor) -> Tensor:
+    """CSA of order 4 on the short scan's b0s and its fullest shell."""
+    volumes = torch.tensor(fits.short_volumes)
+    table = preprocessed_table(fits.scan)[volumes.tolist()]
+    used = [*table.b0.nonzero()[0].tolist(), *max(table.shells(), key=len).tolist()]
+    return fit_csa(read_voxels(fits.scan.dwi, mask).T[volumes[used]].T, table[used], _DIRECT_ORDER)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    weights: Path
+
+
+def train_ridge(training: tuple[Fits, ...], fold: int, out: Path) -> Ridge:
+    """The ridge baseline for one fold, from the first few of its training scans."""
+    scans = sorted(training, key=lambda fits: fits.scan.source_hashes)[:_RIDGE_SCANS]
+    weights = fit_ridge(
+        (field := _field(fits), read_voxels(fits.reference.path, field[1]))
+        for fits in scans
+        if fits.reference
+    )
+    path = out / "models" / "baselines" / f"ridge-{fold}.safetensors"
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save({"weights": weights}))
+    return Ridge(path)
+
+
+def evaluate_ridge(fits: Fits, ridge: Ridge) -> Accuracy:
+    odfs = apply_ridge(safetensors.torch.load_file(ridge.weights)["weights"], _field(fits))
+    return Accuracy(fits.scan.name, (Judge(fits).score("ridge", odfs),))
+
+
+def _field(fits: Fits) -> Field:
+    mask = read_mask(fits.scan.mask)
+    return read_voxels(fits.short_tensor.path, mask), mask, read_header(fits.scan.mask).affine
+
+
+def write_accuracy(accuracies: Sequence[Accuracy], out: Path) -> Path:
+    scores = [(each, score) for each in accuracies for score in each.scores]
+    scores.sort(key=lambda pair: (str(pair[0].name), METHODS.index(pair[1].method)))
+    rows = (
+        {
+            "participant_id": f"sub-{each.name.participant}",
+            **asdict(score),
+            "coverage": each.coverage if score.method == "generated" else None,
+            "scan": str(each.name),
+        }
+        for each, score in scores
+    )
+    return write_tsv(out / "group" / "accuracy.tsv", rows)

@@ -1,0 +1,108 @@
+"""One tensor image in, one ODF image out, without BIDS."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from bids_odfglow.diffusion.coherence import check_tensors
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.novelty import Novelty, novelty
+from bids_odfglow.diffusion.tensor import mean_diffusivity
+from bids_odfglow.errors import InputError
+from bids_odfglow.flow.generation import generate
+from bids_odfglow.io.derivatives import write_sidecar
+from bids_odfglow.io.images import read_header, read_mask, write_voxels
+from bids_odfglow.io.models import load_model
+from bids_odfglow.io.tensor_layouts import read_tensors
+from bids_odfglow.settings import TensorLayout
+from bids_odfglow.steps.generate import SYNTHETIC_ODF, UNCERTAINTY, describe_generation
+from bids_odfglow.steps.train import model_name
+
+UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "m2/s": 1e6}
+
+_TISSUE_DIFFUSIVITY = (3e-5, 5e-3)
+_MOST_IMPOSSIBLE = 0.4
+
+
+def generate_file(
+    tensor_file: Path,
+    odf_file: Path,
+    layout: TensorLayout,
+    model_file: Path,
+    device: str,
+    *,
+    units: str = "mm2/s",
+    mask_file: Path | None = None,
+    uncertainty_file: Path | None = None,
+    trust_axes: bool = False,
+) -> Novelty:
+    """Write the ODFs and their sidecar, and return how unlike the training data the tensors are."""
+    _check_targets([odf_file, uncertainty_file], [tensor_file, mask_file])
+    model, card = load_model(model_file, device)
+    tensors, mask, affine = read_tensors(tensor_file, layout)
+    if mask_file is not None:
+        brain = _matching_mask(mask_file, mask, affine)
+        tensors, mask = tensors[brain[mask]], mask & brain
+    tensors = tensors * UNITS[units]
+    _check_tensors(tensor_file, tensors, layout)
+    if (
+        not trust_axes
+        and (verdict := check_tensors(tensors, mask, affine, np.eye(3))).clearly_wrong
+    ):
+        raise InputError(
+            tensor_file,
+            f"read as {layout}, its fibres look flipped or swapped (they run far more coherently "
+            f"if you {verdict.remedy}); check --layout and the gradient table, or add --trust-gradients",
+        )
+    made = generate(model, tensors, mask, affine)
+    unlike = novelty(tensors, mask, affine, made.log_likelihood, card.traits)
+    common = describe_generation(model_name(model_file), model_file, card, unlike)
+    outputs = [(odf_file, made.odfs, SYNTHETIC_ODF), (uncertainty_file, made.radius, UNCERTAINTY)]
+    for path, values, fields in outputs:
+        if path is not None:
+            write_voxels(path, values, mask, affine)
+            write_sidecar(path, {**fields, **common, "Sources": [tensor_file.name]})
+    return unlike
+
+
+def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """An output must not take an input's place, nor that of its sidecar."""
+
+    def stem(path: Path) -> Path:
+        return path.resolve().with_name(path.name.removesuffix(".gz").removesuffix(".nii"))
+
+    taken = [stem(path) for path in inputs if path]
+    for path in filter(None, outputs):
+        if not path.name.endswith((".nii", ".nii.gz")):
+            raise InputError(path, "must end in .nii or .nii.gz")
+        if stem(path) in taken:
+            raise InputError(path, "has the name of another file of this command; choose a new one")
+        taken.append(stem(path))
+
+
+def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:
+    header = read_header(path)
+    if header.shape != like.shape or not np.allclose(header.affine, affine, atol=1e-2):
+        raise InputError(path, "is not on the tensor image's grid; resample it first")
+    return read_mask(path)
+
+
+def _check_tensors(path: Path, tensors: Tensor, layout: str) -> None:
+    if not len(tensors):
+        raise InputError(path, "holds no tensors: every voxel is zero, not finite or masked out")
+    xx, xy, xz, yy, yz, zz = (tensors / tensors.abs().amax(-1, keepdim=True)).unbind(-1)
+    impossible = (xx <= 0) | (xy * xy >= xx * yy) | (xz * xz >= xx * zz) | (yz * yz >= yy * zz)
+    if (share := impossible.float().mean().item()) > _MOST_IMPOSSIBLE:
+        raise InputError(
+            path,
+            f"read as {layout}, {share:.0%} of its tensors are not positive definite; "
+            "check --layout, or give a brain --mask",
+        )
+    least, most = _TISSUE_DIFFUSIVITY
+    if not least < (diffusivity := mean_diffusivity(tensors).median().item()) < most:
+        raise InputError(
+            path,
+            f"its median diffusivity is {diffusivity:.2g} mm^2/s, and a brain's is near 0.0008; "
+            "check --units, or give a brain --mask",
+        )

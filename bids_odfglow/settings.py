@@ -3,9 +3,10 @@
 A field's name is its flag and its key in a settings file. This module imports nothing heavy.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from bids_odfglow.errors import SettingsError
 
@@ -16,6 +17,7 @@ ReferenceVolumes = Literal["rest", "all"]
 Preset = Literal["default", "paper"]
 Device = Literal["auto", "cpu", "cuda"]
 GroupMean = Literal["frechet", "diffusion"]
+TensorLayout = Literal["fsl", "mrtrix3", "dipy", "odfglow"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,11 +99,22 @@ class Settings(Study):
                 raise SettingsError(f"{flag(name)} takes {expected} values")
         if self.test_fraction is not None and not 0 < self.test_fraction < 1:
             raise SettingsError("--test-fraction must lie between 0 and 1")
+        if self.diffusion_time > _LONGEST_DIFFUSION:
+            raise SettingsError(f"--diffusion-time must be at most {_LONGEST_DIFFUSION}")
         if self.fold is not None and self.level != "train":
             raise SettingsError("--fold names a model to train, so it needs the train level")
+        if self.fold is not None and (self.participant_label or self.model != "auto"):
+            raise SettingsError(
+                "--fold trains on the whole dataset's other folds, "
+                "so it takes neither --participant-label nor --model"
+            )
 
 
 STUDY_FIELDS = tuple(field.name for field in fields(Study))
+GROUP_FIELDS = STUDY_FIELDS[STUDY_FIELDS.index("group_by") : STUDY_FIELDS.index("random_seed")]
+"""Those that concern one group test alone."""
+MODEL_NAMES = ("auto", "pretrained", "none")
+ALIASES = {"n_cpus": "nprocs", "mem": "mem_mb"}
 
 _LEAST = {
     "b0_threshold": 0,
@@ -120,9 +133,24 @@ _LEAST = {
     "omp_nthreads": 1,
     "mem_mb": 1,
 }
+_LONGEST_DIFFUSION = 0.09
 _COUNTS = {"family": (1, 2), "levels": (2,), "atlas": (1, 2)}
 
 
 def flag(name: str) -> str:
     """The command-line spelling of a field."""
     return "--" + name.replace("_", "-")
+
+
+def with_paths_from(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields with every path made absolute, since nodes and later runs work in other folders."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(absolute, value))
+        return (folder / value.expanduser()).resolve() if isinstance(value, Path) else value
+
+    resolved = {name: absolute(value) for name, value in values.items()}
+    if values.get("model", "auto") not in MODEL_NAMES:
+        resolved["model"] = str(absolute(Path(values["model"])))
+    return resolved

@@ -23,16 +23,32 @@ class Resources:
     """The most that one node may use."""
     memory_gb: float
     device: str
+    threads_chosen: bool = False
+    """Whether the user set `threads`."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         processors = settings.nprocs or available_processors()
         threads = min(settings.omp_nthreads or _MOST_THREADS, processors)
         memory_gb = settings.mem_mb / 1024 if settings.mem_mb else available_memory_gb()
-        return cls(processors, threads, memory_gb, choose_device(settings.device))
+        return cls(
+            processors,
+            threads,
+            memory_gb,
+            choose_device(settings.device),
+            settings.omp_nthreads is not None,
+        )
+
+    def threads_among(self, nodes: int) -> int:
+        """Threads for each of several long nodes, which finish soonest side by side."""
+        return (
+            self.threads
+            if self.threads_chosen
+            else min(self.threads, max(1, self.processors // nodes))
+        )
 
     def threads_for(self, values: int) -> int:
-        """Threads for a node that works on this many numbers. Small nodes do better side by side."""
+        """Threads for a node that works on this many numbers. Small ones run side by side."""
         return min(self.threads, math.ceil(max(values, 1) / _VALUES_A_THREAD))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+from filelock import FileLock
 from nipype import Node, Workflow
 from tqdm import tqdm
 
@@ -135,7 +136,10 @@ def running(settings: Settings, context: Context) -> Iterator[Runner]:
     context.work.mkdir(parents=True, exist_ok=True)
     nodes_dir = Path(tempfile.mkdtemp(prefix="nodes-", dir=context.work))
     try:
-        with closing(Runner(settings, context, nodes_dir)) as runner:
+        with (
+            FileLock(nodes_dir / "in-use"),
+            closing(Runner(settings, context, nodes_dir)) as runner,
+        ):
             yield runner
     finally:
         if not settings.verbose:

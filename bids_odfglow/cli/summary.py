@@ -1,0 +1,173 @@
+"""What a run tells the user before it starts and when it ends."""
+
+import csv
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from bids_odfglow.cli.choices import remembered_file
+from bids_odfglow.diffusion.short_scan import describe_protocol
+from bids_odfglow.io.records import Accuracy, Failure
+from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.levels import Results
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.evaluate import METHODS
+
+_MOST_NAMED = 3
+_IOU_COLUMNS = ("measure", "iou", "iou_chance", "iou_pfwe", "iou_ptfce")
+
+
+def opening(settings: Settings, checked: Checked) -> str:
+    plan, resources = checked.plan, checked.resources
+    long = sum(planned.is_long for planned in plan.chosen)
+    lines = [
+        f"Found {_count(len(plan.chosen), 'scan')}, {long} long. Correction: {checked.correction}. "
+        f"Device: {resources.device}, with {_count(resources.processors, 'processor')}."
+    ]
+    failed = {failure.participant for failure in checked.failures}
+    if empty := [f"sub-{x}" for x in plan.participants if not plan.scans(x) and x not in failed]:
+        lines.append(f"No diffusion data: {_some(empty)}.")
+    if settings.level != "train" and settings.model == "auto" and not plan.cross_fitting:
+        lines.append("Fewer than two families have long scans, so the pretrained model is used.")
+    if settings.sloppy:
+        lines.append("--sloppy is for trials. Do not publish its results.")
+    return "\n".join(lines)
+
+
+def describe_plan(settings: Settings, checked: Checked) -> str:
+    plan, rows = checked.plan, [["scan", "runs", "volumes", "kind", "model"]]
+    for planned in plan.chosen:
+        model = "pretrained" if settings.model == "auto" else Path(settings.model).name
+        if plan.cross_fitting:
+            fold = plan.folds[planned.name.participant]
+            model = "none (trained on)" if fold is None else f"fold-{fold}"
+        kind = "long" if planned.is_long else "short"
+        volumes = f"{planned.table.b0.sum()} b0, {describe_protocol(planned.table)}"
+        rows.append([str(planned.name), str(len(planned.scan.runs)), volumes, kind, model])
+    generating = settings.level != "train" and settings.model != "none"
+    single = settings.level == "participant" and settings.participant_label
+    steps = {
+        "correct": checked.correction != "none",
+        "fit": True,
+        "train": settings.level == "train" or (plan.cross_fitting and not single),
+        "generate": generating,
+        f"register and test {settings.group_by}": settings.level == "group",
+    }
+    lines = [
+        opening(settings, checked),
+        table(row if generating else row[:-1] for row in rows),
+        *_notes((str(each.name), note) for each in plan.chosen for note in each.scan.notes),
+        *failure_lines(checked.failures),
+        f"Would {', '.join(step for step, done in steps.items() if done)}, "
+        f"reusing what {settings.output_dir} already holds. Nothing was written.",
+    ]
+    return "\n".join(lines)
+
+
+def closing(settings: Settings, checked: Checked, results: Results) -> str:
+    notes = [
+        *((str(name), note) for name, fits in results.fits.items() for note in fits.scan.notes),
+        *((str(each.fits.scan.name), note) for each in results.generated for note in each.notes),
+    ]
+    group = results.group
+    paragraphs = [
+        "\n".join([*_notes(notes), *(f"Note: {note}" for note in (group.notes if group else ()))]),
+        _accuracy(results.accuracies),
+        _group(results),
+        "\n".join(_whereabouts(settings, checked, results)),
+    ]
+    return "\n" + "\n\n".join(filter(None, paragraphs))
+
+
+def failure_lines(failures: Sequence[Failure]) -> list[str]:
+    unique = sorted({(failure.participant, failure.reason) for failure in failures})
+    return [f"error: sub-{participant} failed: {reason}" for participant, reason in unique]
+
+
+def _accuracy(accuracies: Sequence[Accuracy]) -> str:
+    if not accuracies:
+        return ""
+    rows = [["method", "distance", "paper_error", "acc"]]
+    for method in METHODS:
+        if scores := [s for each in accuracies for s in each.scores if s.method == method]:
+            rows.append(
+                [
+                    method,
+                    f"{fmean(score.distance for score in scores):.4f}",
+                    f"{fmean(score.paper_error for score in scores):.2e}",
+                    f"{fmean(score.acc for score in scores):.3f}".replace("nan", "n/a"),
+                ]
+            )
+    scans = _count(len({each.name for each in accuracies}), "held-out scan")
+    return f"Agreement with the reference ODFs, mean of {scans}:\n{table(rows)}"
+
+
+def _group(results: Results) -> str:
+    if (group := results.group) is None:
+        return ""
+    stats = ("p", "pfdr", "pfwe", "ptfce")
+    rows = [[each.measure, *(str(each.map(x).significant) for x in stats)] for each in group.tested]
+    members = _count(len(group.contrast.members), "participant")
+    text = f"Voxels below 0.05 for {group.contrast.column}, in {members}:\n"
+    text += table([["measure", *stats], *rows])
+    if group.excluded:
+        text += "\n" + "\n".join(
+            _notes((f"sub-{x.participant}", f"left out: {x.reason}") for x in group.excluded)
+        )
+    if group.iou:
+        with group.iou.open(encoding="utf-8", newline="") as file:
+            overlaps = list(csv.DictReader(file, delimiter="\t"))
+        columns = [name for name in _IOU_COLUMNS if overlaps and name in overlaps[0]]
+        cells = [[_rounded(row[name]) for name in columns] for row in overlaps]
+        text += f"\n\nIoU with the reference's significant voxels:\n{table([columns, *cells])}"
+    return text
+
+
+def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
+    out = settings.output_dir
+    command = shlex.join(["bids-odfglow", str(settings.bids_dir), str(out)])
+    again = f"{command} participant --config-file {shlex.quote(str(remembered_file(out)))}"
+    if not results.fits:
+        return
+    yield f"Fitted {_count(len(results.fits), 'scan')} and generated {len(results.generated)}: {out}"
+    if results.group:
+        yield f"P-maps and tables: {results.group.folder}"
+    elif settings.level == "train" and results.models:
+        model = results.models[0].path
+        yield f"Model: {model}"
+        use = f" --model {shlex.quote(str(model))}" * (settings.fold is None)
+        yield f"Next: {again}{use}"
+    elif results.waiting:
+        yield f"No model is trained yet for {_some(list(map(str, results.waiting)))}."
+        yield f"To train and generate: {again}"
+    elif len(checked.plan.dataset.participants) > 1:
+        yield f"Next: {command} group --group-by COLUMN"
+
+
+def _notes(notes: Iterable[tuple[str, str]]) -> list[str]:
+    """Each note once, with those whom it concerns."""
+    concerned = defaultdict(list)
+    for name, note in notes:
+        concerned[note].append(name)
+    return [f"Note on {_some(names)}: {note}" for note, names in concerned.items()]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _rounded(cell: str) -> str:
+    return f"{float(cell):.3f}" if cell[:1].isdigit() else cell
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells)

@@ -1,0 +1,55 @@
+"""Settings as TOML: the files that users write, and those that an output folder remembers."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_origin, get_type_hints
+
+import tomli_w
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
+
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.files import write_text
+from bids_odfglow.io.text import read_text
+from bids_odfglow.settings import ALIASES, Settings, with_paths_from
+
+_POSITIONAL = ("bids_dir", "output_dir", "level")
+_TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name not in _POSITIONAL}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The fields of `Settings` that a file sets. Its relative paths start from its own folder."""
+    try:
+        entries = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(path, f'is not TOML ({error}); write lines like model = "none"') from error
+    values = {}
+    for key, value in entries.items():
+        name = key.lower().replace("-", "_")
+        name = ALIASES.get(name, name)
+        if name not in _TYPES:
+            near = "".join(
+                f"; did you mean {x}?" for x in difflib.get_close_matches(name, _TYPES, 1)
+            )
+            raise InputError(path, f"sets {key}, which is not a setting{near}")
+        if name in values:
+            raise InputError(path, f"sets {name} twice")
+        if get_origin(_TYPES[name]) is tuple and not isinstance(value, list):
+            value = [value]
+        try:
+            adapter = TypeAdapter(_TYPES[name], config=ConfigDict(coerce_numbers_to_str=True))
+            values[name] = adapter.validate_python(value)
+        except ValidationError as error:
+            raise InputError(path, f"{key} = {value!r}: {error.errors()[0]['msg']}") from error
+    return with_paths_from(path.parent, values)
+
+
+def write_settings(
+    path: Path, settings: Settings | Mapping[str, Any], names: Iterable[str]
+) -> Path:
+    values = asdict(settings) if isinstance(settings, Settings) else settings
+    chosen = {name: values[name] for name in names if values.get(name) is not None}
+    return write_text(path, tomli_w.dumps(to_jsonable_python(chosen)))

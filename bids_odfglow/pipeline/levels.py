@@ -1,0 +1,188 @@
+"""The three levels. Each first computes whatever it needs and does not find."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.group_results import GroupResult
+from bids_odfglow.io.receipts import Receipt
+from bids_odfglow.io.records import Accuracy, Failure, Fits, Generated, ScanName, Trained
+from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
+from bids_odfglow.pipeline.runner import Outcome, Runner
+from bids_odfglow.pipeline.training import init_ridge_wf, init_train_wf, named_model, train_node
+from bids_odfglow.steps.evaluate import write_accuracy
+from bids_odfglow.steps.plan import Planned
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Results:
+    """What a run has made or found so far."""
+
+    fits: dict[ScanName, Fits] = field(default_factory=dict)
+    """Of the chosen scans, and of any others that training needed."""
+    models: list[Trained] = field(default_factory=list)
+    generated: list[Generated] = field(default_factory=list)
+    accuracies: list[Accuracy] = field(default_factory=list)
+    waiting: list[ScanName] = field(default_factory=list)
+    """Scans whose fold has no model yet."""
+    group: GroupResult | None = None
+    failures: list[Failure] = field(default_factory=list)
+
+
+class Levels:
+    def __init__(self, checked: Checked, runner: Runner) -> None:
+        self.plan, self.correction, self.runner = checked.plan, checked.correction, runner
+        self.settings, self.context = runner.settings, runner.context
+        self.results = Results(failures=list(checked.failures))
+
+    def participant(self) -> None:
+        """Fit and generate. A job for single participants never trains, as each task would."""
+        whole = not self.settings.participant_label
+        self._fit_and_generate(may_train=whole)
+        if whole:
+            self._compare_with_baselines()
+
+    def train(self) -> None:
+        fold = self.settings.fold
+        if fold is None:
+            scans = [planned for planned in self.plan.chosen if planned.is_long]
+        else:
+            self.plan.write_folds()
+            scans = self.plan.training_scans(fold)
+        self._fit(scans)
+        self._train({fold: scans})
+
+    def group(self) -> None:
+        from bids_odfglow.pipeline.group import run_group
+
+        self._fit_and_generate(may_train=True)
+        results = self.results
+        fits = self._fitted(self.plan.chosen)
+        if not fits:
+            return
+        self._compare_with_baselines()
+        results.group = run_group(self.runner, fits, results.generated, results.failures)
+        results.failures += results.group.failures
+
+    def _fit_and_generate(self, may_train: bool) -> None:
+        plan, models = self.plan, dict[ScanName, tuple[Path, int | None]]()
+        if plan.cross_fitting and may_train:
+            plan.write_folds()
+            needed = {plan.folds[planned.name.participant] for planned in plan.chosen}
+            training = {
+                fold: plan.training_scans(fold)
+                for fold in sorted(needed - {None}, key=str)
+                if fold is not None
+            }
+            self._fit([*plan.chosen, *(scan for scans in training.values() for scan in scans)])
+            if self._fitted(plan.chosen):
+                self._train(dict(training.items()))
+        else:
+            self._fit(plan.chosen)
+        for fits in self._fitted(plan.chosen):
+            if choice := self._model_for(fits.scan.name):
+                models[fits.scan.name] = choice
+            else:
+                self._withdraw_outdated(fits)
+        workflows = (
+            init_generate_wf(self.settings, self.context, self.results.fits[name], *choice)
+            for name, choice in models.items()
+        )
+        outcome = self._noted(self.runner.run(side_by_side("generate_wf", workflows), "Generating"))
+        self.results.generated = outcome.of(Generated)
+        seen = {each.fits.scan.name for each in self.results.generated if each.seen_in_training}
+        self.results.accuracies = [each for each in outcome.of(Accuracy) if each.name not in seen]
+
+    def _fit(self, scans: Iterable[Planned]) -> None:
+        failed, workflows = {failure.participant for failure in self.results.failures}, []
+        for planned in {planned.name: planned for planned in scans}.values():
+            if planned.name.participant in failed:
+                continue
+            try:
+                draw = self.plan.draw(planned)
+            except InputError as error:
+                self.results.failures.append(Failure(planned.name.participant, str(error)))
+                continue
+            workflows.append(
+                init_fit_wf(self.settings, self.context, planned, draw, self.correction)
+            )
+        outcome = self.runner.run(side_by_side("fit_wf", workflows), "Correcting and fitting")
+        self.results.fits = {fits.scan.name: fits for fits in self._noted(outcome).of(Fits)}
+
+    def _train(self, scans: dict[int | None, list[Planned]]) -> None:
+        training = {fold: fits for fold, each in scans.items() if (fits := self._fitted(each))}
+        for fold in scans.keys() - training.keys():
+            _log.warning(
+                "No long scan is left to train %s on.",
+                "a model" if fold is None else f"fold {fold}",
+            )
+        workflow = init_train_wf(self.settings, self.context, training)
+        self.results.models = self.runner.run(workflow, "Training").of(Trained)
+
+    def _model_for(self, name: ScanName) -> tuple[Path, int | None] | None:
+        if not self.plan.cross_fitting:
+            path = named_model(self.settings)
+            return None if path is None else (path, None)
+        if any((self.context.out / "models").glob("fold-*.safetensors")):
+            fold = self.plan.folds[name.participant]
+            if fold is None:
+                return None
+            known = next((model for model in self.results.models if model.fold == fold), None)
+            if model := known or self._recall_model(fold):
+                return model.path, fold
+        self.results.waiting.append(name)
+        return None
+
+    def _recall_model(self, fold: int) -> Trained | None:
+        """A fold's model, if it was trained with these settings on the fits as they now are."""
+        receipts = (
+            Receipt(self.context.out, str(planned.name), "fit_scan")
+            for planned in self.plan.training_scans(fold)
+        )
+        training = [fits for receipt in receipts if (fits := receipt.last_result(Fits))]
+        model: Trained | None = train_node(
+            self.settings, self.context, training, fold
+        ).interface.recall()
+        self.results.models += [model] if model else []
+        return model
+
+    def _withdraw_outdated(self, fits: Fits) -> None:
+        """Generated ODFs must not lie beside tensors that they were not made from."""
+        receipt = Receipt(self.context.out, str(fits.scan.name), "generate_scan")
+        if receipt.last_result(Generated) is None:
+            receipt.withdraw()
+
+    def _compare_with_baselines(self) -> None:
+        results = self.results
+        workflows = (
+            init_ridge_wf(self.context, training, tested, fold)
+            for fold, (training, tested) in self._baseline_folds().items()
+        )
+        outcome = self.runner.run(side_by_side("baselines_wf", workflows), "Fitting baselines")
+        results.accuracies += self._noted(outcome).of(Accuracy)
+        if results.accuracies:
+            write_accuracy(results.accuracies, self.context.out)
+
+    def _baseline_folds(self) -> dict[int, tuple[list[Fits], list[Fits]]]:
+        """Each fold's training scans and scored scans, so that baselines learn as the flow does."""
+        scored = [self.results.fits[each.name] for each in self.results.accuracies]
+        folds: dict[int, tuple[list[Fits], list[Fits]]] = {}
+        for fits in scored:
+            if (fold := self.plan.folds[fits.scan.name.participant]) is not None:
+                if fold not in folds:
+                    folds[fold] = self._fitted(self.plan.training_scans(fold)), []
+                folds[fold][1].append(fits)
+        return {fold: pair for fold, pair in folds.items() if pair[0]}
+
+    def _fitted(self, scans: Sequence[Planned]) -> list[Fits]:
+        fits = self.results.fits
+        return [fits[planned.name] for planned in scans if planned.name in fits]
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        self.results.failures += outcome.failures
+        return outcome

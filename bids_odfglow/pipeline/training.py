@@ -1,0 +1,91 @@
+"""The workflows that learn from many scans: the flow's folds, and the baselines beside them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nipype import Node, Workflow
+
+from bids_odfglow.errors import SettingsError
+from bids_odfglow.io.models import PRETRAINED, read_card
+from bids_odfglow.io.records import Fits
+from bids_odfglow.pipeline.nodes import Context, node_name, step_node
+from bids_odfglow.pipeline.participant import scan_voxels
+from bids_odfglow.pipeline.resources import memory_gb_for
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.evaluate import evaluate_ridge, train_ridge
+from bids_odfglow.steps.train import Recipe, train_model
+
+_SLOPPY_STEPS = 20
+_TRAINING_GB = 3.0
+_RIDGE_VALUES_A_VOXEL = 100
+
+
+def named_model(settings: Settings) -> Path | None:
+    """The file that --model names. `auto` gives the pretrained one."""
+    if settings.model == "none":
+        return None
+    return PRETRAINED if settings.model in ("auto", "pretrained") else Path(settings.model)
+
+
+def training_recipe(settings: Settings) -> Recipe:
+    """At the train level, --model names the starting point."""
+    start = (
+        None if (settings.model, settings.preset) == ("auto", "paper") else named_model(settings)
+    )
+    if start and settings.preset == "paper" and not read_card(start).architecture.resize:
+        raise SettingsError(f"--preset paper cannot start from {settings.model}, which is not one")
+    steps = settings.train_steps or (_SLOPPY_STEPS if settings.sloppy else None)
+    return Recipe(settings.preset, start, steps, settings.reference_volumes, settings.random_seed)
+
+
+def train_node(
+    settings: Settings, context: Context, training: Sequence[Fits], fold: int | None
+) -> Node:
+    alone = fold is None or settings.test_fraction is not None
+    return step_node(
+        train_model,
+        context,
+        name="train_model" if fold is None else f"train_fold_{fold}",
+        threads=context.resources.threads_among(1 if alone else settings.folds),
+        mem_gb=_TRAINING_GB,
+        gpu=True,
+        training=tuple(training),
+        recipe=training_recipe(settings),
+        fold=fold,
+    )
+
+
+def init_train_wf(
+    settings: Settings, context: Context, training: Mapping[int | None, Sequence[Fits]]
+) -> Workflow:
+    """One model for each fold, or the reusable one for the key None."""
+    workflow = Workflow("train_wf")
+    workflow.add_nodes(
+        [train_node(settings, context, fits, fold) for fold, fits in training.items()]
+    )
+    return workflow
+
+
+def init_ridge_wf(
+    context: Context, training: Sequence[Fits], tested: Sequence[Fits], fold: int
+) -> Workflow:
+    """Ridge regression from one fold's training scans, scored on the fold's own."""
+    workflow = Workflow(f"ridge_{fold}_wf")
+    largest = max(scan_voxels(fits) for fits in (*training[:1], *tested))
+    mem_gb = memory_gb_for(largest * _RIDGE_VALUES_A_VOXEL)
+    train = step_node(
+        train_ridge,
+        context,
+        name=f"ridge_{fold}",
+        mem_gb=mem_gb,
+        training=tuple(training),
+        fold=fold,
+    )
+    for fits in tested:
+        evaluate = step_node(
+            evaluate_ridge, context, owner=fits.scan.name, mem_gb=mem_gb, fits=fits
+        )
+        scan_wf = Workflow(f"{node_name(fits.scan.name)}_wf")
+        scan_wf.add_nodes([evaluate])
+        workflow.connect(train, "result", scan_wf, f"{evaluate.name}.ridge")
+    return workflow

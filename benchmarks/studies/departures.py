@@ -1,0 +1,102 @@
+"""What each departure from the paper is worth: the default, with one choice changed at a time.
+
+    python -m benchmarks.studies.departures HARDI [--variants NAME ...] [--steps N]
+
+Every variant starts untrained, learns from the first and third scans, and is scored on the second.
+With `simulation` for HARDI, it learns from twelve simulated scans and is scored on eight others.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.studies.held_out import CPU, DEVICE, fitted_scans
+from bids_odfglow.flow.generation import generate
+from bids_odfglow.flow.learning import Learner, TrainingScan
+from bids_odfglow.flow.odf_glow import OdfGlow
+from bids_odfglow.flow.presets import PAPER_ARCHITECTURE, PAPER_SCHEDULE, Architecture, Schedule
+from bids_odfglow.geometry import odf
+from bids_odfglow.steps.train import Recipe, scan_loader
+from workflows.pretraining.pretrain import simulated_scan
+
+MODEL, TRAINING = Architecture(), Schedule(patches=2, learning_rate=5e-3)
+SQUEEZED = replace(MODEL, levels=1, coupling_kernel=3)
+VARIANTS = {
+    "default": (MODEL, TRAINING),
+    "reseeded": (MODEL, replace(TRAINING, seed=1)),
+    "one-draw": (MODEL, TRAINING),
+    "no-symmetries": (MODEL, replace(TRAINING, symmetries=False)),
+    "likelihood-only": (MODEL, replace(TRAINING, distance_weight=0)),
+    "no-anchor": (replace(MODEL, anchored=False), TRAINING),
+    "cholesky": (replace(MODEL, tensor_chart="cholesky"), TRAINING),
+    "s361": (replace(MODEL, odf_sphere="samples"), TRAINING),
+    "resized": (replace(MODEL, resize=32), TRAINING),
+    "squeezed": (SQUEEZED, TRAINING),
+    "group-action": (replace(SQUEEZED, whole_points=True), TRAINING),
+    "directional": (replace(MODEL, angular="directional"), TRAINING),
+    "stochastic": (replace(MODEL, angular="stochastic"), TRAINING),
+    "paper": (PAPER_ARCHITECTURE, PAPER_SCHEDULE),
+}
+
+
+def distance_share(model: OdfGlow, scan: TrainingScan) -> float:
+    """The white-matter distance, as a share of that of the tensor's own ODF."""
+    made = generate(model, scan.tensors, scan.mask, scan.affine).odfs.cpu()[scan.white_matter]
+    reference = odf.amplitudes_of_odf(scan.odfs[scan.white_matter])
+    analytic = odf.amplitudes_of_tensor(scan.tensors[scan.white_matter])
+    distances = odf.amplitude_distance(
+        torch.stack([odf.amplitudes_of_odf(made), analytic]), reference
+    )
+    return (distances[0].mean() / distances[1].mean()).item()
+
+
+def scans_from(
+    source: str, out: Path
+) -> tuple[Callable[[int, int], TrainingScan], int, int, list[TrainingScan]]:
+    """The training scans' loader, their number, the draws of each, and the scans to score."""
+    if source == "simulation":
+        scans = [simulated_scan(2 * 10**6 + number, 26, CPU) for number in range(20)]
+        return lambda number, _: scans[number], 12, 1, scans[12:]
+    first, second, third = fitted_scans(Path(source), out)
+    load = scan_loader([first, third, second], Recipe("default", None, None, "rest", seed=0))
+    return load, 2, 16, [load(2, 0)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--learning-rates", type=float, nargs="+", default=[None])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        load, count, draws, tested = scans_from(options.source, Path(folder))
+        for name, rate in ((n, r) for n in options.variants for r in options.learning_rates):
+            architecture, schedule = VARIANTS[name]
+            schedule = replace(
+                schedule, steps=options.steps, learning_rate=rate or schedule.learning_rate
+            )
+            model = OdfGlow(architecture, schedule.seed).to(DEVICE)
+            trainer = Learner(
+                model, load, count, 1 if name == "one-draw" else draws, schedule
+            ).trainer
+            trainer.standardize()
+            began = time.perf_counter()
+            trainer.run(name)
+            seconds = time.perf_counter() - began
+            share = sum(distance_share(model, scan) for scan in tested) / len(tested)
+            slabs = min(trainer.history, key=lambda progress: progress.validation_loss)
+            print(
+                f"{name}\trate {schedule.learning_rate:g}\t{seconds:.0f} s\t"
+                f"slabs {slabs.validation_distance:.4f}\tdistance {share:.3f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

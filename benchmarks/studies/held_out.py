@@ -1,0 +1,88 @@
+"""Accuracy on three real scans, each held out in turn.
+
+    python -m benchmarks.studies.held_out HARDI [--preset paper] [--start none] [--steps N]
+
+The tensor comes from a scan's first 12-direction series, and the reference from its other four.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from bids_odfglow.diffusion.short_scan import Draw
+from bids_odfglow.flow.odf_glow import tamed_tensors
+from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
+from bids_odfglow.io.images import read_voxels
+from bids_odfglow.io.models import PRETRAINED
+from bids_odfglow.io.records import Fits, Run, Scan, ScanName
+from bids_odfglow.steps.evaluate import Judge, evaluate_scan
+from bids_odfglow.steps.fit import fit_scan
+from bids_odfglow.steps.generate import generate_scan
+from bids_odfglow.steps.preprocess import preprocess_scan
+from bids_odfglow.steps.train import Recipe, train_model
+
+FIRST_SERIES = Draw(tuple(range(13)), out_of=65)
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
+
+
+def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
+    fits = []
+    for image in sorted(hardi.glob("sub-*/dwi/*_dwi.nii.gz")):
+        tables = (image.with_name(image.name.replace("nii.gz", end)) for end in ("bval", "bvec"))
+        scan = Scan(
+            ScanName(image.parts[-3].removeprefix("sub-")), (Run(image.name, image, *tables),)
+        )
+        preprocessed = preprocess_scan(scan, out, "none", 50, False, CPU)
+        fits.append(fit_scan(preprocessed, FIRST_SERIES, "rest", out, CPU))
+    return fits
+
+
+def report(title: str, fits: Fits, model_file: Path, out: Path) -> None:
+    """Distances are shares of the tensor's own ODF's, as fitted and with its eigenvalues bounded.
+
+    Noise leaves a few tensors needle-thin. Bounding them, as the model's input is, makes the
+    stricter baseline.
+    """
+    generated = generate_scan(fits, model_file, None, 0, 1.0, 0, out, DEVICE)
+    accuracy, judge = evaluate_scan(generated), Judge(fits)
+    made, analytic, *_ = accuracy.scores
+    tamed = tamed_tensors(read_voxels(fits.short_tensor.path, judge.mask))
+    odfs = odf_of_amplitudes(amplitudes_of_tensor(tamed))
+    bounded = judge.score("bounded", odfs, amplitudes_of_tensor, tamed)
+    print(
+        f"{title}\t{fits.scan.name}\tdistance {made.distance / analytic.distance:.3f} "
+        f"(bounded {made.distance / bounded.distance:.3f}) of {analytic.distance:.4f}\t"
+        f"acc {made.acc:.4f} vs {analytic.acc:.4f}\tcoverage {accuracy.coverage:.3f} "
+        f"of {int(judge.white.sum())}\tnovelty {generated.novelty:.2f}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("hardi", type=Path)
+    parser.add_argument("--preset", choices=("default", "paper"), default="default")
+    parser.add_argument("--start", choices=("pretrained", "none"), default="pretrained")
+    parser.add_argument("--steps", type=int, help="0 scores the pretrained model as it is")
+    options = parser.parse_args()
+    start = PRETRAINED if (options.start, options.preset) == ("pretrained", "default") else None
+    recipe = Recipe(options.preset, start, options.steps, "rest", seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder)
+        scans = fitted_scans(options.hardi, out)
+        for fits in scans:
+            if options.steps == 0:
+                report("pretrained", fits, PRETRAINED, out)
+                continue
+            began = time.perf_counter()
+            others = tuple(each for each in scans if each is not fits)
+            model = train_model(others, recipe, None, out, out, DEVICE)
+            report(f"trained {time.perf_counter() - began:.0f} s", fits, model.path, out)
+
+
+if __name__ == "__main__":
+    main()

@@ -48,7 +48,7 @@ def distance_share(model: OdfGlow, scan: TrainingScan) -> float:
     """The white-matter distance, as a share of that of the tensor's own ODF."""
     made = generate(model, scan.tensors, scan.mask, scan.affine).odfs.cpu()[scan.white_matter]
     reference = odf.amplitudes_of_odf(scan.odfs[scan.white_matter])
-    analytic = odf.amplitudes_of_tensor(scan.tensors[scan.white_matter])
+    analytic = odf.analytic_amplitudes(scan.tensors[scan.white_matter])
     distances = odf.amplitude_distance(
         torch.stack([odf.amplitudes_of_odf(made), analytic]), reference
     )

@@ -13,9 +13,6 @@ from pathlib import Path
 import torch
 
 from bids_odfglow.diffusion.short_scan import Draw
-from bids_odfglow.flow.odf_glow import tamed_tensors
-from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
-from bids_odfglow.io.images import read_voxels
 from bids_odfglow.io.models import PRETRAINED
 from bids_odfglow.io.records import Fits, Run, Scan, ScanName
 from bids_odfglow.steps.evaluate import Judge, evaluate_scan
@@ -42,20 +39,13 @@ def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
 
 
 def report(title: str, fits: Fits, model_file: Path, out: Path) -> None:
-    """Distances are shares of the tensor's own ODF's, as fitted and with its eigenvalues bounded.
-
-    Noise leaves a few tensors needle-thin. Bounding them, as the model's input is, makes the
-    stricter baseline.
-    """
+    """The distance is a share of that of the tensor's own ODF."""
     generated = generate_scan(fits, model_file, None, 0, 1.0, 0, out, DEVICE)
     accuracy, judge = evaluate_scan(generated), Judge(fits)
     made, analytic, *_ = accuracy.scores
-    tamed = tamed_tensors(read_voxels(fits.short_tensor.path, judge.mask))
-    odfs = odf_of_amplitudes(amplitudes_of_tensor(tamed))
-    bounded = judge.score("bounded", odfs, amplitudes_of_tensor, tamed)
     print(
         f"{title}\t{fits.scan.name}\tdistance {made.distance / analytic.distance:.3f} "
-        f"(bounded {made.distance / bounded.distance:.3f}) of {analytic.distance:.4f}\t"
+        f"of {analytic.distance:.4f}\t"
         f"acc {made.acc:.4f} vs {analytic.acc:.4f}\tcoverage {accuracy.coverage:.3f} "
         f"of {int(judge.white.sum())}\tnovelty {generated.novelty:.2f}",
         flush=True,

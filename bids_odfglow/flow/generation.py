@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bids_odfglow.flow.grids import Sites
-from bids_odfglow.flow.odf_glow import OdfGlow, tamed_tensors
+from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.tiling import in_tiles
 from bids_odfglow.flow.views import View
-from bids_odfglow.geometry.odf import odf_distance
+from bids_odfglow.geometry.odf import bounded_tensors, odf_distance
 
 COVERAGE = 0.9
 
@@ -97,4 +97,4 @@ def _see(
     model: OdfGlow, tensors: Tensor, mask: Tensor, affine: NDArray[np.float64]
 ) -> tuple[View, Tensor]:
     view = View(mask.to(model.radius_factor.device), affine, model.architecture.resize)
-    return view, tamed_tensors(view.tensors(tensors.to(model.radius_factor)))
+    return view, bounded_tensors(view.tensors(tensors.to(model.radius_factor)))

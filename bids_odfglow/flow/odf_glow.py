@@ -14,21 +14,12 @@ from bids_odfglow.flow.presets import Architecture
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry import odf
 from bids_odfglow.geometry.harmonics import rotate_harmonics
-from bids_odfglow.geometry.matrices import congruence, pack, spectral, unpack
+from bids_odfglow.geometry.matrices import congruence
 from bids_odfglow.geometry.spd import SPD
 from bids_odfglow.geometry.sphere import Sphere
 from bids_odfglow.geometry.symmetries import Symmetry
 
-DIFFUSIVITY_RANGE = (0.05, 5.0)
-"""In um^2/ms. Eigenvalues beyond these are noise, and their logarithms would swamp the rest."""
-
 SAMPLED_SPHERE = Sphere(361)
-
-
-def tamed_tensors(tensors: Tensor) -> Tensor:
-    """From mm^2/s to um^2/ms, with eigenvalues in the range of tissue."""
-    matrices = unpack(1000 * tensors)
-    return pack(spectral(lambda values: values.clamp(*DIFFUSIVITY_RANGE), matrices)[0])
 
 
 class OdfGlow(TwoStreamGlow):
@@ -61,7 +52,7 @@ class OdfGlow(TwoStreamGlow):
         Only the voxels of `region`, a part of the mask, are kept.
         """
         view = View(mask, affine, self.architecture.resize)
-        source = tamed_tensors(view.tensors(tensors))
+        source = odf.bounded_tensors(view.tensors(tensors))
         whole = Example(source, view.odfs(odfs), view.mask, view.spacing)
         return (
             whole

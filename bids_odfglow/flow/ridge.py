@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bids_odfglow.flow.grids import row_numbers
-from bids_odfglow.flow.odf_glow import tamed_tensors
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry import odf
 from bids_odfglow.geometry.harmonics import harmonic_count
@@ -51,7 +50,7 @@ def apply_ridge(weights: Tensor, field: Field) -> Tensor:
 
 def _blocks(tensors: Tensor, view: View) -> Iterator[tuple[Tensor, Tensor]]:
     """Features and anchors. A neighbour outside the mask is replaced by the voxel itself."""
-    blocks = tamed_tensors(view.tensors(tensors)).split(_BLOCK)
+    blocks = odf.bounded_tensors(view.tensors(tensors)).split(_BLOCK)
     roots = torch.cat([odf.root_of_amplitudes(odf.amplitudes_of_tensor(x)) for x in blocks])
     anchors = odf.ROOT_SPHERE.chart(roots)[0]
     rows = pad(row_numbers(view.mask), [1] * 6, value=-1)

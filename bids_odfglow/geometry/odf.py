@@ -27,6 +27,9 @@ ROOT_SPHERE = Sphere(harmonic_count(ROOT_ORDER) - 1)
 UNIFORM_COEFFICIENT = 1 / math.sqrt(4 * math.pi)
 """The first harmonic coefficient of any density that integrates to 1."""
 
+DIFFUSIVITY_RANGE = (0.05, 5.0)
+"""In um^2/ms. Only noise gives an eigenvalue beyond these."""
+
 _TINY = 1e-20
 
 
@@ -69,8 +72,23 @@ def amplitudes_of_root(root: Tensor) -> Tensor:
     return normalize(sample(root).clamp_min(math.sqrt(_TINY)), dim=-1)
 
 
+def bounded_tensors(tensors: Tensor) -> Tensor:
+    """Packed tensors from mm^2/s to um^2/ms, with their eigenvalues in the range of tissue."""
+    return pack(
+        spectral(lambda values: values.clamp(*DIFFUSIVITY_RANGE), unpack(1000 * tensors))[0]
+    )
+
+
+def analytic_amplitudes(tensors: Tensor) -> Tensor:
+    """The own ODF of fitted tensors in mm^2/s, which is the baseline and the group test's control.
+
+    Unbounded, the needles that noise makes of a few tensors would flatter whatever stands beside it.
+    """
+    return amplitudes_of_tensor(bounded_tensors(tensors))
+
+
 def amplitudes_of_tensor(tensors: Tensor) -> Tensor:
-    """The analytic ODF, proportional to (u' D^-1 u)^(-3/2), of packed tensors (..., 6)."""
+    """The ODF, proportional to (u' D^-1 u)^(-3/2), of packed tensors (..., 6)."""
     inverse = pack(spectral(_relative_inverse, unpack(tensors))[0])
     inverse_root = (inverse @ _quadratic_forms(tensors.dtype, tensors.device)).rsqrt()
     return normalize(inverse_root * inverse_root.sqrt(), dim=-1)

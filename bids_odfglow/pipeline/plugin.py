@@ -19,6 +19,7 @@ from typing import Any
 from nipype import Node
 from nipype.pipeline.plugins.base import PluginBase
 from nipype.pipeline.plugins.tools import report_crash
+from tqdm import tqdm
 
 from bids_odfglow.pipeline.nodes import REASON_FILE, Step
 from bids_odfglow.pipeline.resources import Resources
@@ -125,4 +126,6 @@ def _prepare_worker() -> None:
     # Ctrl-C reaches the parent too, which then ends its workers in good order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("nipype").handlers = [logging.NullHandler()]
+    # tqdm's own lock is a semaphore, which a terminated worker would leak with a warning.
+    tqdm.set_lock(threading.RLock())
     threading.Thread(target=end_with_parent, daemon=True).start()

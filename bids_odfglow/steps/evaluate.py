@@ -67,10 +67,10 @@ def evaluate_scan(generated: Generated) -> Accuracy:
     fits, judge = generated.fits, Judge(generated.fits)
     odfs = read_voxels(generated.odf.path, judge.mask)
     tensors = read_voxels(fits.short_tensor.path, judge.mask)
-    analytic = by_blocks(lambda x: odf.odf_of_amplitudes(odf.amplitudes_of_tensor(x)), tensors)
+    analytic = by_blocks(lambda x: odf.odf_of_amplitudes(odf.analytic_amplitudes(x)), tensors)
     scores = (
         judge.score("generated", odfs),
-        judge.score("analytic", analytic, odf.amplitudes_of_tensor, tensors),
+        judge.score("analytic", analytic, odf.analytic_amplitudes, tensors),
         judge.score("uniform", torch.full((len(odfs), 1), odf.UNIFORM_COEFFICIENT)),
         judge.score("direct", _direct_fit(fits, judge.mask)),
     )

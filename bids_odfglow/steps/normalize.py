@@ -13,7 +13,7 @@ from bids_odfglow.diffusion.tensor import by_blocks, fractional_anisotropy
 from bids_odfglow.geometry.fields import smooth
 from bids_odfglow.geometry.odf import (
     ROOT_SPHERE,
-    amplitudes_of_tensor,
+    analytic_amplitudes,
     root_of_amplitudes,
     root_of_odf,
 )
@@ -132,7 +132,7 @@ def gather_space(
 
 
 def _analytic_root(tensors: Tensor) -> Tensor:
-    return root_of_amplitudes(amplitudes_of_tensor(tensors))
+    return root_of_amplitudes(analytic_amplitudes(tensors))
 
 
 def _fwhm(chosen: float | None, coverage: Coverage) -> float:

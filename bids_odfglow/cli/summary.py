@@ -9,7 +9,7 @@ from statistics import fmean
 
 from bids_odfglow.cli.choices import remembered_file
 from bids_odfglow.diffusion.short_scan import describe_protocol
-from bids_odfglow.io.records import Accuracy, Failure
+from bids_odfglow.io.records import Accuracy, Failure, Identity
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
 from bids_odfglow.settings import Settings
@@ -75,6 +75,7 @@ def closing(settings: Settings, checked: Checked, results: Results) -> str:
     paragraphs = [
         "\n".join([*_notes(notes), *(f"Note: {note}" for note in (group.notes if group else ()))]),
         _accuracy(results.accuracies),
+        _identity(results.identity),
         _group(results),
         "\n".join(_whereabouts(settings, checked, results)),
     ]
@@ -102,6 +103,13 @@ def _accuracy(accuracies: Sequence[Accuracy]) -> str:
             )
     scans = _count(len({each.name for each in accuracies}), "held-out scan")
     return f"Agreement with the reference ODFs, mean of {scans}:\n{table(rows)}"
+
+
+def _identity(identity: Identity | None) -> str:
+    if identity is None:
+        return ""
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in identity.closest.items())
+    return f"Nearest to their own reference, among {identity.size}: {shares}"
 
 
 def _group(results: Results) -> str:

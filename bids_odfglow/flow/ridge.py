@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 from bids_odfglow.flow.grids import row_numbers
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry import odf
-from bids_odfglow.geometry.harmonics import harmonic_count
+from bids_odfglow.geometry.harmonics import harmonic_count, rotate_harmonics
+from bids_odfglow.geometry.symmetries import Symmetry, symmetries
 
 _SHARED = harmonic_count(4) - 1
 _PENALTY = 1e-5
@@ -23,7 +24,10 @@ Field = tuple[Tensor, Tensor, NDArray[np.float64]]
 
 
 def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
-    """Weights that map the 27 nearest tensors' own ODFs to the reference's departure from its own."""
+    """Weights from the 27 nearest tensors' own ODFs to the reference's departure from the middle one.
+
+    The normal equations are averaged over the grid's symmetries, as the flow's patches are turned.
+    """
     gram, moment, count = torch.zeros(()), torch.zeros(()), 0
     for (tensors, mask, affine), references in scans:
         view = View(mask, affine, None)
@@ -33,6 +37,9 @@ def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
             gram = gram + (features.T @ features).double()
             moment = moment + (features.T @ departure).double()
             count += len(features)
+    turns = [_turns(symmetry) for symmetry in symmetries(3)]
+    gram = torch.stack([inputs.T @ gram @ inputs for inputs, _ in turns]).mean(0)
+    moment = torch.stack([inputs.T @ moment @ outputs for inputs, outputs in turns]).mean(0)
     weights: Tensor = torch.linalg.solve(gram + _PENALTY * count * torch.eye(len(gram)), moment)
     return weights.float().contiguous()
 
@@ -46,6 +53,15 @@ def apply_ridge(weights: Tensor, field: Field) -> Tensor:
         for features, anchor in _blocks(tensors, view)
     ]
     return view.scanner_odfs(torch.cat(odfs))
+
+
+def _turns(symmetry: Symmetry) -> tuple[Tensor, Tensor]:
+    """What a symmetry does to a row of features, and to a row of coordinates."""
+    identity = torch.eye(odf.ROOT_SPHERE.size, dtype=torch.float64)
+    turn = rotate_harmonics(identity, symmetry.matrix)[1:, 1:]
+    moves = torch.eye(27).double()[:, symmetry.of_grid(torch.arange(27).view(3, 3, 3)).flatten()]
+    shared = torch.kron(moves.contiguous(), turn[:_SHARED, :_SHARED].contiguous())
+    return torch.block_diag(shared, turn[_SHARED:, _SHARED:], identity[:1, :1]), turn
 
 
 def _blocks(tensors: Tensor, view: View) -> Iterator[tuple[Tensor, Tensor]]:

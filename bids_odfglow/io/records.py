@@ -143,6 +143,16 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """Whether generated ODFs are nearest to their own participant's reference (figure 6c)."""
+
+    matrix: Path
+    size: int
+    closest: dict[str, float]
+    """For the generated ODFs and the analytic ones, the share that are."""
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why a participant's work stopped."""
 

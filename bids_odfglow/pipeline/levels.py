@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bids_odfglow.errors import InputError
+from bids_odfglow.io.group_records import CommonSpace
 from bids_odfglow.io.group_results import GroupResult
 from bids_odfglow.io.receipts import Receipt
-from bids_odfglow.io.records import Accuracy, Failure, Fits, Generated, ScanName, Trained
+from bids_odfglow.io.records import Accuracy, Failure, Fits, Generated, Identity, ScanName, Trained
+from bids_odfglow.pipeline.baselines import BaselineFolds, init_population_wf, init_ridge_wf
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
 from bids_odfglow.pipeline.runner import Outcome, Runner
-from bids_odfglow.pipeline.training import init_ridge_wf, init_train_wf, named_model, train_node
+from bids_odfglow.pipeline.training import init_train_wf, named_model, train_node
 from bids_odfglow.steps.evaluate import write_accuracy
 from bids_odfglow.steps.plan import Planned
 
@@ -31,6 +33,7 @@ class Results:
     waiting: list[ScanName] = field(default_factory=list)
     """Scans whose fold has no model yet."""
     group: GroupResult | None = None
+    identity: Identity | None = None
     failures: list[Failure] = field(default_factory=list)
 
 
@@ -68,6 +71,7 @@ class Levels:
         self._compare_with_baselines()
         results.group = run_group(self.runner, fits, results.generated, results.failures)
         results.failures += results.group.failures
+        self._compare_across_participants(results.group.space)
 
     def _fit_and_generate(self, may_train: bool) -> None:
         plan, models = self.plan, dict[ScanName, tuple[Path, int | None]]()
@@ -159,19 +163,29 @@ class Levels:
 
     def _compare_with_baselines(self) -> None:
         results = self.results
-        workflows = (
-            init_ridge_wf(self.context, training, tested, fold)
-            for fold, (training, tested) in self._baseline_folds().items()
-        )
-        outcome = self.runner.run(side_by_side("baselines_wf", workflows), "Fitting baselines")
+        workflow = init_ridge_wf(self.context, self._baseline_folds())
+        outcome = self.runner.run(workflow, "Fitting baselines")
         results.accuracies += self._noted(outcome).of(Accuracy)
         if results.accuracies:
             write_accuracy(results.accuracies, self.context.out)
 
-    def _baseline_folds(self) -> dict[int, tuple[list[Fits], list[Fits]]]:
+    def _compare_across_participants(self, space: CommonSpace) -> None:
+        """The baseline and the check that need everyone in one space."""
+        results = self.results
+        workflow = init_population_wf(self.settings, self.context, space, self._baseline_folds())
+        outcome = self._noted(self.runner.run(workflow, "Comparing participants"))
+        results.identity = next(iter(outcome.of(Identity)), None)
+        results.accuracies += outcome.of(Accuracy)
+        if results.accuracies:
+            write_accuracy(results.accuracies, self.context.out)
+
+    def _baseline_folds(self) -> BaselineFolds:
         """Each fold's training scans and scored scans, so that baselines learn as the flow does."""
-        scored = [self.results.fits[each.name] for each in self.results.accuracies]
-        folds: dict[int, tuple[list[Fits], list[Fits]]] = {}
+        scored = [
+            self.results.fits[name]
+            for name in dict.fromkeys(x.name for x in self.results.accuracies)
+        ]
+        folds: BaselineFolds = {}
         for fits in scored:
             if (fold := self.plan.folds[fits.scan.name.participant]) is not None:
                 if fold not in folds:

@@ -1,5 +1,6 @@
 """The workflows that each scan goes through."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from bids_odfglow.steps.generate import generate_scan
 from bids_odfglow.steps.plan import Planned
 from bids_odfglow.steps.preprocess import preprocess_scan
 
-_GENERATED_VALUES_A_VOXEL = 100
+_ODF_VALUES_A_VOXEL = 100
 
 
 def side_by_side(name: str, workflows: Iterable[Workflow]) -> Workflow:
@@ -73,7 +74,7 @@ def init_generate_wf(
     settings: Settings, context: Context, fits: Fits, model_file: Path, fold: int | None
 ) -> Workflow:
     """Short tensors -> generated ODFs -> their accuracy, where there is a reference."""
-    values = scan_voxels(fits) * _GENERATED_VALUES_A_VOXEL
+    values = _odf_values(fits)
     threads = context.resources.threads_for(values)
     generate = step_node(
         generate_scan,
@@ -103,6 +104,10 @@ def init_generate_wf(
     return workflow
 
 
-def scan_voxels(fits: Fits) -> int:
-    x, y, z = read_header(fits.scan.mask).shape
-    return x * y * z
+def scan_memory_gb(fits: Fits) -> float:
+    """For a step that holds a few ODF fields of one scan."""
+    return memory_gb_for(_odf_values(fits))
+
+
+def _odf_values(fits: Fits) -> int:
+    return math.prod(read_header(fits.scan.mask).shape) * _ODF_VALUES_A_VOXEL

@@ -1,4 +1,4 @@
-"""The workflows that learn from many scans: the flow's folds, and the baselines beside them."""
+"""The workflow that trains the flow: a model for each fold, or one to reuse."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,16 +8,12 @@ from nipype import Node, Workflow
 from bids_odfglow.errors import SettingsError
 from bids_odfglow.io.models import PRETRAINED, read_card
 from bids_odfglow.io.records import Fits
-from bids_odfglow.pipeline.nodes import Context, node_name, step_node
-from bids_odfglow.pipeline.participant import scan_voxels
-from bids_odfglow.pipeline.resources import memory_gb_for
+from bids_odfglow.pipeline.nodes import Context, step_node
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.evaluate import evaluate_ridge, train_ridge
 from bids_odfglow.steps.train import Recipe, train_model
 
 _SLOPPY_STEPS = 20
 _TRAINING_GB = 3.0
-_RIDGE_VALUES_A_VOXEL = 100
 
 
 def named_model(settings: Settings) -> Path | None:
@@ -63,29 +59,4 @@ def init_train_wf(
     workflow.add_nodes(
         [train_node(settings, context, fits, fold) for fold, fits in training.items()]
     )
-    return workflow
-
-
-def init_ridge_wf(
-    context: Context, training: Sequence[Fits], tested: Sequence[Fits], fold: int
-) -> Workflow:
-    """Ridge regression from one fold's training scans, scored on the fold's own."""
-    workflow = Workflow(f"ridge_{fold}_wf")
-    largest = max(scan_voxels(fits) for fits in (*training[:1], *tested))
-    mem_gb = memory_gb_for(largest * _RIDGE_VALUES_A_VOXEL)
-    train = step_node(
-        train_ridge,
-        context,
-        name=f"ridge_{fold}",
-        mem_gb=mem_gb,
-        training=tuple(training),
-        fold=fold,
-    )
-    for fits in tested:
-        evaluate = step_node(
-            evaluate_ridge, context, owner=fits.scan.name, mem_gb=mem_gb, fits=fits
-        )
-        scan_wf = Workflow(f"{node_name(fits.scan.name)}_wf")
-        scan_wf.add_nodes([evaluate])
-        workflow.connect(train, "result", scan_wf, f"{evaluate.name}.ridge")
     return workflow

@@ -1,21 +1,18 @@
 """A long scan's generated ODFs beside the baselines, each against the scan's reference."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion import accuracy
 from bids_odfglow.diffusion.odf import fit_csa
 from bids_odfglow.diffusion.tensor import by_blocks
-from bids_odfglow.flow.ridge import Field, apply_ridge, fit_ridge
 from bids_odfglow.geometry import odf
-from bids_odfglow.io.files import replacing
 from bids_odfglow.io.gradients import preprocessed_table
-from bids_odfglow.io.images import read_header, read_mask, read_voxels
+from bids_odfglow.io.images import read_mask, read_voxels
 from bids_odfglow.io.records import Accuracy, Fits, Generated, Score
 from bids_odfglow.io.tables import write_tsv
 
@@ -23,7 +20,6 @@ METHODS = ("generated", "analytic", "uniform", "direct", "ridge", "population")
 
 _DIRECT_ORDER = 4
 _PEAK_VOXELS = 5000
-_RIDGE_SCANS = 8
 
 
 class Judge:
@@ -85,35 +81,6 @@ def _direct_fit(fits: Fits, mask: Tensor) -> Tensor:
     table = preprocessed_table(fits.scan)[volumes.tolist()]
     used = [*table.b0.nonzero()[0].tolist(), *max(table.shells(), key=len).tolist()]
     return fit_csa(read_voxels(fits.scan.dwi, mask).T[volumes[used]].T, table[used], _DIRECT_ORDER)
-
-
-@dataclass(frozen=True)
-class Ridge:
-    weights: Path
-
-
-def train_ridge(training: tuple[Fits, ...], fold: int, out: Path) -> Ridge:
-    """The ridge baseline for one fold, from the first few of its training scans."""
-    scans = sorted(training, key=lambda fits: fits.scan.source_hashes)[:_RIDGE_SCANS]
-    weights = fit_ridge(
-        (field := _field(fits), read_voxels(fits.reference.path, field[1]))
-        for fits in scans
-        if fits.reference
-    )
-    path = out / "models" / "baselines" / f"ridge-{fold}.safetensors"
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save({"weights": weights}))
-    return Ridge(path)
-
-
-def evaluate_ridge(fits: Fits, ridge: Ridge) -> Accuracy:
-    odfs = apply_ridge(safetensors.torch.load_file(ridge.weights)["weights"], _field(fits))
-    return Accuracy(fits.scan.name, (Judge(fits).score("ridge", odfs),))
-
-
-def _field(fits: Fits) -> Field:
-    mask = read_mask(fits.scan.mask)
-    return read_voxels(fits.short_tensor.path, mask), mask, read_header(fits.scan.mask).affine
 
 
 def write_accuracy(accuracies: Sequence[Accuracy], out: Path) -> Path:

@@ -1,7 +1,7 @@
 """Permutation tests beside nilearn, a shuffle loop, a plain matrix product and mrclusterstats.
 
 The long run adds an HCP-sized cohort, streamed from 9 GB of temporary files. The GPU row needs
-only torch, numpy and scipy: `python -m benchmarks.permutations`.
+only torch, numpy, scipy and the harness: `python -m benchmarks.permutations`.
 """
 
 import multiprocessing

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from itertools import takewhile
 from pathlib import Path
 
 from bids_odfglow.errors import InputError
@@ -21,22 +22,23 @@ def read_region_names(path: Path) -> dict[int, str]:
     except csv.Error as error:
         raise InputError(path, f"is not a table of region names ({error})") from error
     index, name = 0, 1
-    if rows and not _WHOLE.fullmatch(rows[0][0]):
-        header = [cell.casefold() for cell in rows.pop(0)]
+    above = list(takewhile(lambda row: not any(map(_WHOLE.fullmatch, row)), rows))
+    if above:
+        header = [cell.casefold() for cell in above[-1]]
         index = next((header.index(each) for each in _INDEX_COLUMNS if each in header), index)
         named = (header.index(each) for each in _NAME_COLUMNS if each in header)
         name = next((column for column in named if column != index), name)
     names: dict[int, str] = {}
-    for row in rows:
+    for row in rows[len(above) :]:
         if len(row) <= max(index, name) or not _WHOLE.fullmatch(row[index]):
             raise InputError(
                 path, f"'{' '.join(row).strip()[:40]}' is not a label's number and its name"
             )
         if names.setdefault(int(float(row[index])), row[name]) != row[name]:
             raise InputError(path, f"gives label {row[index]} two names; keep one")
-    if not names:
+    if not any(names.values()):
         raise InputError(path, "names no regions; give a label's number and its name on each line")
-    return names
+    return {label: text for label, text in names.items() if text}
 
 
 def _cells(line: str) -> list[str]:

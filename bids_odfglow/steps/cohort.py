@@ -1,14 +1,12 @@
-"""Who takes part in a group test, with which measures, and who may be compared with whom."""
+"""Who takes part in a group test, and with which measures."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bids_odfglow.diffusion.short_scan import describe_protocol
 from bids_odfglow.errors import DataError, SettingsError
 from bids_odfglow.io.confounds import mean_framewise_displacement
-from bids_odfglow.io.gradients import preprocessed_table
 from bids_odfglow.io.group_records import MANIFOLDS, Measure
 from bids_odfglow.io.group_results import Contrast, Exclusion
 from bids_odfglow.io.records import Failure, Fits, Generated, ScanName
@@ -16,6 +14,7 @@ from bids_odfglow.settings import Settings
 from bids_odfglow.stats.design import Relabellings
 from bids_odfglow.stats.multiplicity import ALPHA
 from bids_odfglow.stats.variables import is_numeric
+from bids_odfglow.steps.blocks import in_blocks
 from bids_odfglow.steps.contrast import read_contrast, relabellings_of, without
 from bids_odfglow.steps.split_half import LEAST_DIRECTIONS, can_be_split
 
@@ -71,10 +70,7 @@ def choose_cohort(
     contrast = without(contrast, excluded)
     names = [member.name for member in contrast.members]
     short = [name for name in names if fitted[name].reference is None]
-    conditions = {name: _conditions(fitted[name], made.get(name)) for name in names}
-    members = (replace(m, block="; ".join(conditions[m.name].values())) for m in contrast.members)
-    contrast = replace(contrast, members=tuple(members))
-    differences = list(_differences(contrast, conditions))
+    contrast, differences = in_blocks(contrast, fitted, made)
     relabellings = checked_relabellings(settings, contrast, excluded)
 
     unmeasured = [name for name in names if motion and name not in motion]
@@ -131,42 +127,6 @@ def _motion(contrast: Contrast, fitted: Mapping[ScanName, Fits]) -> dict[ScanNam
     if tables and not known:
         raise SettingsError("--max-motion needs estimates of motion, and no scan has them")
     return known
-
-
-def _conditions(fits: Fits, generated: Generated | None) -> dict[str, str]:
-    """What would set two scans apart even if the brains were the same."""
-    protocol = fits.protocol
-    if fits.reference:
-        protocol += f" out of {describe_protocol(preprocessed_table(fits.scan))}"
-    model = {"model": generated.model} if generated else {}
-    return {"protocol": protocol, "correction": f"correction {fits.scan.correction}", **model}
-
-
-def _differences(
-    contrast: Contrast, conditions: Mapping[ScanName, Mapping[str, str]]
-) -> Iterator[str]:
-    """Refuse groups that share no condition, and say which conditions merely vary."""
-    tallies: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for member in contrast.members:
-        for aspect, condition in conditions[member.name].items():
-            tallies[aspect][condition][member.value] += 1
-    for aspect, tally in tallies.items():
-        if len(tally) == 1:
-            continue
-        listing = "; ".join(
-            f"{condition}: "
-            + (", ".join(f"{c[v]} {v}" for v in contrast.levels) or f"{c.total()} participants")
-            for condition, c in sorted(tally.items())[:_MOST_NAMED]
-        )
-        if all(len(values) == 1 for values in tally.values()):
-            raise DataError(
-                f"cannot test {contrast.column}: it is confounded with the {aspect} ({listing}); "
-                f"the groups must have a {aspect} in common"
-            )
-        yield (
-            f"The scans differ in {aspect} ({listing}). Each {aspect} has its own mean, "
-            "and labels are permuted only within it."
-        )
 
 
 def _describe(contrast: Contrast, relabellings: Relabellings) -> Iterator[str]:

@@ -9,6 +9,7 @@ from bids_odfglow.io.region_names import read_region_names
     [
         b"index\tname\tcolor\n1\tGenu\t#f00\n12\tFornix\t#0f0\n",
         b'\xef\xbb\xbfName,Index\r\nGenu,1\r\n"Fornix",12\r\n,\r\n',
+        b"Our atlas\n\nindex\tname\n1\tGenu\n5\t\n12\tFornix\n",
         b"label;region\n1.0;Genu\n12.0;Fornix",
         b"1\tGenu\r\n12\tFornix\r\n\r\n",
         b"# a colour table\n  1   Genu   255 0 0 0\n 12   Fornix 0 255 0 0\n",
@@ -38,7 +39,8 @@ def test_names_keep_their_spaces_and_commas(text, tmp_path):
     ("text", "message"),
     [
         ("", "names no regions"),
-        ("Genu\nFornix\n", "'Fornix' is not a label's number and its name"),
+        ("1\n2\n", "names no regions"),
+        ("1 Genu\nFornix\n", "'Fornix' is not a label's number and its name"),
         ("1 Genu\n1 Fornix\n", "label 1 two names"),
     ],
 )

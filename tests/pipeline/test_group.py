@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import replace
 
 import nibabel as nib
@@ -9,7 +8,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from bids_odfglow.diffusion.short_scan import draw_short_scan
+from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan
 from bids_odfglow.io.dataset import open_dataset
 from bids_odfglow.io.gradients import preprocessed_table
 from bids_odfglow.io.records import Generated
@@ -40,7 +39,8 @@ def fitted(settings):
     for label in dataset.participants:
         (scan,) = dataset.scans(label)
         scan = preprocess_scan(scan, settings.output_dir, "none", 50, True, CPU)
-        short = tuple(draw_short_scan(preprocessed_table(scan), None, 0).tolist())
+        acquired = preprocessed_table(scan)
+        short = Draw(tuple(draw_short_scan(acquired, None, 0).tolist()), len(acquired))
         yield fit_scan(scan, short, "rest", settings.output_dir, CPU)
 
 
@@ -113,11 +113,13 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     apart = np.linalg.norm(means[0] - means[1], axis=-1)
     assert image(folder / "desc-reference_stat-p_statmap.nii.gz").flat[apart.argmax()] < 0.05
 
-    # Without the model, the atlas and the halves, what only they gave must go.
-    shutil.rmtree(context.work / "group" / "group-sex")
-    plain = replace(settings, atlas=(), split_half=False, exclude=("sub-13",), permutations=99)
+    # What only the model, atlas and halves gave must go, and a bad file stops nobody else.
+    fits[6].reference.path.write_bytes(b"damaged")
+    plain = replace(settings, atlas=(), split_half=False)
     with running(plain, context) as runner:
-        again = run_group(runner, fits)
+        again = run_group(runner, fits[:7])
     assert not [*folder.glob("*generated*"), *folder.glob("*regions*")]
     assert list(table(again.iou)["measure"]) == list(MEASURES[2:])
-    assert "by 99 permutations" in again.notes[0]
+    assert [failure.participant for failure in again.failures] == ["07"]
+    assert "not a whole NIfTI image" in table(again.cohort)["reason"][6]
+    assert "compares 3 F with 3 M" in again.notes[0]

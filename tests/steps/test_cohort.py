@@ -187,6 +187,14 @@ def test_labels_stay_within_folds_and_protocols(study, scans):
     assert sum("The scans differ in" in note for note in cohort.notes) == 2
 
 
+def test_a_few_lost_volumes_are_no_other_protocol(study, scans):
+    fits = scans(long=["5x0,58x1500", "5x0,50x1500", *["single"] * 10])
+    cohort = choose_cohort(study(), fits, ())
+    blocks = [member.block for member in cohort.contrast.members]
+    assert blocks[0] == blocks[2] != blocks[1]
+    assert cohort.notes[-1].endswith("adds nothing to the test: sub-02.")
+
+
 def test_only_measures_that_everyone_has_are_tested(study, scans):
     long = scans()
     short = [replace(fits, reference=None) for fits in long]

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import ftfy
 
 from bids_odfglow.errors import InputError
 
 MAX_TEXT_BYTES = 64 * 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NOT_TEXT = "is not a text file; save it as plain text in UTF-8"
 
 
 def existing(path: Path) -> Path:
@@ -29,10 +29,13 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(path, f"cannot be read ({error.strerror})") from error
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
-    if text is None or "\0" in str(text):
-        raise InputError(path, "is not a text file; save it as plain text in UTF-8")
-    return str(text)
+    try:
+        text = ftfy.guess_bytes(content)[0].removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise InputError(path, _NOT_TEXT) from error
+    if "\0" in text:
+        raise InputError(path, _NOT_TEXT)
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -110,3 +110,8 @@ def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path, form
         *("'=name", "'=1+1", "'@SUM(A1)", "'-cmd", "'+a b", "-1.5", "-2e-3", "-3"),
         *["n/a"] * 4,
     ]
+
+
+def test_a_short_utf8_table_is_never_taken_for_a_windows_one(tmp_path):
+    table = read(tmp_path, "participant_id\t组\nsub-01\t男\nsub-02\t女\n")
+    assert table["组"].tolist() == ["男", "女"]

@@ -19,7 +19,8 @@ from bids_odfglow.steps.evaluate import Judge, evaluate_scan
 from bids_odfglow.steps.fit import fit_scan
 from bids_odfglow.steps.generate import generate_scan
 from bids_odfglow.steps.preprocess import preprocess_scan
-from bids_odfglow.steps.train import Recipe, train_model
+from bids_odfglow.steps.recipe import Recipe
+from bids_odfglow.steps.train import train_model
 
 FIRST_SERIES = Draw(tuple(range(13)), out_of=65)
 CPU = torch.device("cpu")

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from bids_odfglow.errors import DataError
 from bids_odfglow.flow.examples import Batch, Example, draw_batch
@@ -83,13 +82,15 @@ class Trainer:
 
     def run(self, title: str = "Training", after_step: Callable[[], None] | None = None) -> None:
         """Train to the end, and leave the model with the weights that validated best."""
+        from tqdm import tqdm
+
         steps = self.schedule.steps
         bar = tqdm(
             desc=title, total=steps, initial=self.step, unit="step", disable=None, leave=False
         )
         with bar, torch.backends.cudnn.flags(enabled=True, deterministic=True):
             while self.step < steps:
-                self._advance()
+                self.advance()
                 if self.step == steps or self.step % math.ceil(steps / _VALIDATIONS) == 0:
                     self._validate()
                     bar.set_postfix(distance=f"{self.history[-1].validation_distance:.4f}")
@@ -115,7 +116,8 @@ class Trainer:
         self._recent_loss = state["recent_loss"].to(self.device)
         self.history = [Progress(**progress) for progress in state["history"]]
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """Take one step."""
         done = (self.step + 0.5) / self.schedule.steps
         share = min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
         for group in self.optimizer.param_groups:

@@ -40,6 +40,10 @@ class ModelCard:
     software: str = __version__
 
 
+def model_name(path: Path) -> str:
+    return "pretrained" if path == PRETRAINED else path.name
+
+
 def save_model(path: Path, model: OdfGlow, card: ModelCard) -> Path:
     weights = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
     metadata = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(card)})}

@@ -10,7 +10,8 @@ from bids_odfglow.io.models import PRETRAINED, read_card
 from bids_odfglow.io.records import Fits
 from bids_odfglow.pipeline.nodes import Context, step_node
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.train import Recipe, train_model
+from bids_odfglow.steps.recipe import Recipe
+from bids_odfglow.steps.train import train_model
 
 _SLOPPY_STEPS = 20
 _TRAINING_GB = 3.0

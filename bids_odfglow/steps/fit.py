@@ -9,7 +9,12 @@ from torch import Tensor
 
 from bids_odfglow.diffusion import odf
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
-from bids_odfglow.diffusion.short_scan import Draw, describe_protocol, remaining_volumes
+from bids_odfglow.diffusion.short_scan import (
+    Draw,
+    describe_protocol,
+    draw_short_scan,
+    remaining_volumes,
+)
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.errors import DataError, blaming
 from bids_odfglow.geometry.harmonics import harmonic_count
@@ -61,6 +66,19 @@ def fit_pair(
         odf.fit_reference(signal.T[rest].T, table[rest]),
         rest,
     )
+
+
+def redrawn_pair(
+    signal: Tensor,
+    table: GradientTable,
+    short: Indices,
+    reference_volumes: ReferenceVolumes,
+    entropy: list[int],
+) -> Pair:
+    """The fits of another short scan of the same size, which training takes as a further example."""
+    seed = int(np.random.default_rng(entropy).integers(2**62))
+    other = draw_short_scan(table, int(table.weighted[short].sum()), seed)
+    return fit_pair(signal, table, other, reference_volumes)
 
 
 def fit_scan(

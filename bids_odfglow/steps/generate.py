@@ -10,9 +10,8 @@ from bids_odfglow.flow.generation import generate, sample
 from bids_odfglow.io.derivatives import ODF_ENCODING, MapWriter
 from bids_odfglow.io.files import content_hash
 from bids_odfglow.io.images import read_header, read_mask, read_voxels
-from bids_odfglow.io.models import ModelCard, load_model
+from bids_odfglow.io.models import ModelCard, load_model, model_name
 from bids_odfglow.io.records import Fits, Generated
-from bids_odfglow.steps.train import model_name
 
 SYNTHETIC_ODF = {
     "Description": "A synthetic ODF, predicted from tensors and not measured. It integrates to 1.",

@@ -45,7 +45,7 @@ def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
         cause = "too many volumes are blank; remove them from it and from its .bval and .bvec"
         raise InputError(first.image, f"{cause}. {' '.join(notes)}")
     opposed = [_b0s(_read_run(run, b0_threshold, like, notes), run, notes) for run in scan.opposed]
-    hashes = tuple(_content_hash(series) for series in runs)
+    hashes = tuple(voxel_hash(series) for series in runs)
     if len(runs) + len(opposed) > 1:
         _match_intensities([*runs, *opposed], [*scan.runs, *scan.opposed], notes)
     return Loaded(tuple(runs), tuple(opposed), hashes, tuple(notes))
@@ -128,7 +128,7 @@ def _head_level(series: Series) -> float | None:
     return float(b0[b0 >= b0[b0 >= b0.mean()].median() / 2].median())
 
 
-def _content_hash(series: Series) -> str:
+def voxel_hash(series: Series) -> str:
     """Of the voxels alone, so the same whatever the file's name, compression and storage order."""
     to_ras, digest = Reordering.between(series.affine), hashlib.sha256()
     for volume in series.signal.unbind(-1):

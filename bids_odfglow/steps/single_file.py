@@ -9,15 +9,14 @@ from bids_odfglow.diffusion.coherence import check_tensors
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.novelty import Novelty, novelty
 from bids_odfglow.diffusion.tensor import mean_diffusivity
-from bids_odfglow.errors import InputError
+from bids_odfglow.errors import DataError, InputError, blaming
 from bids_odfglow.flow.generation import generate
 from bids_odfglow.io.derivatives import write_sidecar
 from bids_odfglow.io.images import read_header, read_mask, write_voxels
-from bids_odfglow.io.models import load_model
+from bids_odfglow.io.models import load_model, model_name
 from bids_odfglow.io.tensor_layouts import read_tensors
 from bids_odfglow.settings import TensorLayout
 from bids_odfglow.steps.generate import SYNTHETIC_ODF, UNCERTAINTY, describe_generation
-from bids_odfglow.steps.train import model_name
 
 UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "m2/s": 1e6}
 
@@ -45,7 +44,8 @@ def generate_file(
         brain = _matching_mask(mask_file, mask, affine)
         tensors, mask = tensors[brain[mask]], mask & brain
     tensors = tensors * UNITS[units]
-    _check_tensors(tensor_file, tensors, layout)
+    with blaming(tensor_file):
+        check_plausible(tensors)
     if (
         not trust_axes
         and (verdict := check_tensors(tensors, mask, affine, np.eye(3))).clearly_wrong
@@ -88,21 +88,20 @@ def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:
     return read_mask(path)
 
 
-def _check_tensors(path: Path, tensors: Tensor, layout: str) -> None:
+def check_plausible(tensors: Tensor) -> None:
+    """Refuse tensors (voxels, 6) whose values are in the wrong order or unit."""
     if not len(tensors):
-        raise InputError(path, "holds no tensors: every voxel is zero, not finite or masked out")
+        raise DataError("there are no tensors: every voxel is zero, not finite or masked out")
     xx, xy, xz, yy, yz, zz = (tensors / tensors.abs().amax(-1, keepdim=True)).unbind(-1)
     impossible = (xx <= 0) | (xy * xy >= xx * yy) | (xz * xz >= xx * zz) | (yz * yz >= yy * zz)
     if (share := impossible.float().mean().item()) > _MOST_IMPOSSIBLE:
-        raise InputError(
-            path,
-            f"read as {layout}, {share:.0%} of its tensors are not positive definite; "
-            "check --layout, or give a brain --mask",
+        raise DataError(
+            f"{share:.0%} of the tensors are not positive definite; "
+            "check the layout of their values, or give a brain mask"
         )
     least, most = _TISSUE_DIFFUSIVITY
     if not least < (diffusivity := mean_diffusivity(tensors).median().item()) < most:
-        raise InputError(
-            path,
-            f"its median diffusivity is {diffusivity:.2g} mm^2/s, and a brain's is near 0.0008; "
-            "check --units, or give a brain --mask",
+        raise DataError(
+            f"the median diffusivity is {diffusivity:.2g} mm^2/s, and a brain's is near 0.0008; "
+            "check the units, or give a brain mask"
         )

@@ -1,0 +1,90 @@
+"""How a model is trained on a given amount of data, and what its card then says."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.novelty import Traits
+from bids_odfglow.diffusion.odf import reference_model
+from bids_odfglow.flow.learning import Learner, TrainingScan
+from bids_odfglow.flow.odf_glow import OdfGlow
+from bids_odfglow.flow.presets import PAPER_SCHEDULE, PRESETS, Schedule
+from bids_odfglow.io.models import ModelCard, load_model, model_name, read_card
+from bids_odfglow.settings import Preset, ReferenceVolumes
+
+_VOXELS_IN_MEMORY = 12_000_000
+_VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000
+_MOST_DRAWS = 16
+_VOXELS_FOR_MORE_STEPS = 200_000
+_MOST_STEPS = 20_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model is to be trained."""
+
+    preset: Preset
+    start: Path | None
+    """The model file to fine-tune."""
+    steps: int | None
+    reference_volumes: ReferenceVolumes
+    seed: int
+
+
+def start_learning(
+    recipe: Recipe,
+    load: Callable[[int, int], TrainingScan],
+    scans: int,
+    voxels: int,
+    device: torch.device,
+) -> Learner:
+    """A learner for so many scans, which have `voxels` brain voxels between them."""
+    if recipe.start is None:
+        model = OdfGlow(PRESETS[recipe.preset][0], recipe.seed).to(device)
+    else:
+        model, _ = load_model(recipe.start, device)
+    schedule = _schedule(model, recipe, voxels, scans)
+    draws = min(_MOST_DRAWS, schedule.pool // scans, _VOXELS_ENOUGH_WITHOUT_DRAWS // voxels)
+    learner = Learner(model, load, scans, max(1, draws), schedule)
+    if recipe.start is None:
+        learner.trainer.standardize()
+    return learner
+
+
+def finish_learning(
+    learner: Learner, recipe: Recipe, scans: Sequence[tuple[tuple[str, ...], GradientTable]]
+) -> ModelCard:
+    """Calibrate a trained model, given each training scan's content hashes and table."""
+    generations = zip(learner.held_out, learner.calibrate(), strict=True)
+    hashes = {digest for digests, _ in scans for digest in digests}
+    return ModelCard(
+        architecture=learner.model.architecture,
+        schedule=learner.trainer.schedule,
+        target=" and ".join(sorted({_target(table) for _, table in scans})),
+        scans=tuple(sorted(hashes.union(read_card(recipe.start).scans if recipe.start else ()))),
+        traits=tuple(Traits.of(s.tensors, s.mask, made.log_likelihood) for s, made in generations),
+        history=tuple(learner.trainer.history),
+        started_from=None if recipe.start is None else model_name(recipe.start),
+    )
+
+
+def _schedule(model: OdfGlow, recipe: Recipe, voxels: int, scans: int) -> Schedule:
+    """More data earns more steps, by its square root."""
+    base = PAPER_SCHEDULE if model.architecture.resize else Schedule()
+    growth = max(1.0, math.sqrt(voxels / _VOXELS_FOR_MORE_STEPS))
+    return replace(
+        base,
+        steps=recipe.steps or min(_MOST_STEPS, round(base.steps * growth)),
+        pool=max(2, min(base.pool, _VOXELS_IN_MEMORY * scans // voxels)),
+        seed=recipe.seed,
+    )
+
+
+def _target(table: GradientTable) -> str:
+    b_values = (f"{round(np.median(table.bvals[shell]), -2):.0f}" for shell in table.shells())
+    return f"{reference_model(table).upper()} at b={'/'.join(b_values)}"

@@ -1,0 +1,67 @@
+import pytest
+
+from bids_odfglow.cli.choices import remember, resolve_settings
+from bids_odfglow.cli.parser import build_parser
+from bids_odfglow.errors import InputError
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: resolve_settings(
+        vars(build_parser().parse_args(["in", "out", *line.split()]))
+    )
+
+
+def test_flags_take_either_spelling_and_ids_take_either_form(resolve):
+    settings = resolve("participant --participant_label sub-01 02 --n_cpus 3 --mem 1.5G")
+    assert (settings.participant_label, settings.nprocs, settings.mem_mb) == (("01", "02"), 3, 1536)
+
+
+def test_a_later_level_keeps_the_settings_that_made_the_output(resolve):
+    remember(resolve("participant --dti-directions 20 --model none --random-seed 4"))
+    group = resolve("group --random-seed 5")
+    assert (group.dti_directions, group.model, group.random_seed) == (20, "none", 5)
+    assert resolve("train").model == "auto"
+    assert resolve("participant").dti_directions is None
+
+
+def test_one_group_tests_settings_do_not_carry_over_to_the_next(resolve):
+    remember(resolve("group --covariates age --exclude 01 --dti-directions 20"))
+    group = resolve("group")
+    assert (group.covariates, group.exclude, group.dti_directions) == ((), (), 20)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_settings_file_as_people_save_it(resolve, tmp_path, encoding):
+    lines = [
+        'Group-By = "größe"',
+        "levels = [1, 2]",
+        'covariates = "age"',
+        'masks = "m"',
+        "folds = 3",
+    ]
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "s.toml").write_bytes("\r\n".join(lines).encode(encoding))
+    settings = resolve("group --config-file site/s.toml --folds 4")
+    assert (settings.group_by, settings.levels, settings.covariates) == (
+        "größe",
+        ("1", "2"),
+        ("age",),
+    )
+    assert (settings.masks, settings.folds) == (tmp_path / "site" / "m", 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("permutation = 5", "did you mean permutations"),
+        ('folds = "many"', "valid integer"),
+        ("model: none", "is not TOML"),
+        ("n-cpus = 1\nnprocs = 2", "sets nprocs twice"),
+    ],
+)
+def test_a_wrong_settings_file_names_the_cause(resolve, tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        resolve("group --config-file s.toml")

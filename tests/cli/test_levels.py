@@ -1,0 +1,112 @@
+"""The participant and train levels, on a small simulated cohort."""
+
+import json
+import shutil
+
+import pytest
+
+from bids_odfglow.io.models import read_card
+from bids_odfglow.simulate.cohort import simulate_cohort
+from bids_odfglow.simulate.options import CohortSettings
+from tests.commands import app, command, read_tsv
+
+QUICK = ("--correction", "none", "--train-steps", 2, "--dti-directions", 14)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Two long scans and a short one, in a folder with an awkward name."""
+    root = tmp_path_factory.mktemp("étude un")
+    simulate_cohort(root / "bids", CohortSettings(participants=3, voxel_size=9, short_share=0.34))
+    app(root / "bids", root / "out", "participant", *QUICK)
+    return root / "bids", root / "out"
+
+
+def images(out):
+    return {path.relative_to(out): path.read_bytes() for path in out.glob("sub-*/dwi/*.nii.gz")}
+
+
+def long_labels(out):
+    return sorted(path.parts[-3] for path in out.glob("sub-*/dwi/*model-csa*.nii.gz"))
+
+
+def test_the_outputs_have_their_documented_names(study):
+    _, out = study
+    long = long_labels(out)[0]
+    maps = [f"tensor_param-{p}{d}" for p in ("diffusivity", "fa") for d in ("", "_desc-short")]
+    maps += ["csa_param-odf", *(f"glow_param-{p}" for p in ("odf", "uncertainty", "likelihood"))]
+    expected = {f"model-{name}_dwimap.{end}" for name in maps for end in ("nii.gz", "json")}
+    expected |= {f"desc-preproc_dwi.{end}" for end in ("nii.gz", "bval", "bvec", "json")}
+    found = {path.name.removeprefix(f"{long}_") for path in (out / long / "dwi").iterdir()}
+    assert found == {*expected, "desc-brain_mask.nii.gz"}
+    assert len(long_labels(out)) == 2
+    assert len(list(out.glob("sub-*/dwi/*glow_param-odf*.nii.gz"))) == 3
+
+
+def test_the_bids_validator_passes_the_output(study):
+    command("bids-validator-deno", study[1])
+
+
+def test_the_short_scan_and_the_reference_share_no_volume(study):
+    _, out = study
+    short, reference = (
+        json.loads(next((out / long_labels(out)[0]).rglob(pattern)).read_text())["Volumes"]
+        for pattern in ("*diffusivity_desc-short*.json", "*csa*.json")
+    )
+    assert len(short) == 1 + 14
+    assert sorted(short + reference) == list(range(65))
+
+
+def test_nobody_is_generated_by_a_model_that_saw_them(study):
+    _, out = study
+    first, second = (read_card(out / "models" / f"fold-{k}.safetensors").scans for k in (0, 1))
+    assert len(first) == len(second) == 1
+    assert first != second
+    for row in read_tsv(out / "models" / "folds.tsv"):
+        sidecar = json.loads(
+            next((out / row["participant_id"]).rglob("*glow_param-odf*.json")).read_text()
+        )
+        assert sidecar["Model"]["Name"] == f"fold-{row['fold']}"
+        assert (sidecar["Synthetic"], sidecar["SeenInTraining"]) == (True, False)
+
+
+def test_separate_jobs_give_the_same_images_as_one(study, tmp_path):
+    bids, out = study
+    label = long_labels(out)[0]
+    fold = next(
+        r["fold"] for r in read_tsv(out / "models" / "folds.tsv") if r["participant_id"] == label
+    )
+    waiting = app(bids, tmp_path, "participant", "--participant_label", label, *QUICK)
+    assert "To train and generate: bids-odfglow" in waiting.stdout
+    assert not list(tmp_path.rglob("*glow_param*"))
+    app(bids, tmp_path, "train", "--fold", fold)
+    app(bids, tmp_path, "participant", "--participant-label", label)
+    assert list(tmp_path.glob(f"{label}/dwi/*glow_param-odf*"))
+    assert images(tmp_path).items() <= images(out).items()
+
+
+def test_a_named_model_marks_its_own_training_scans_and_can_be_sampled(study, tmp_path):
+    bids, out = study[0], shutil.copytree(study[1], tmp_path / "out")
+    seen, unseen = long_labels(out)
+    fitted = {path: path.stat().st_mtime_ns for path in out.rglob("*model-tensor*")}
+    app(bids, out, "train", "--participant-label", seen, "--train-steps", 1)
+    model = out / "models" / "model.safetensors"
+    ran = app(bids, out, "participant", *QUICK, "--model", model, "--samples", 2)
+    assert f"Note on {seen}: The model was trained on this scan" in ran.stdout
+    assert {row["participant_id"] for row in read_tsv(out / "group" / "accuracy.tsv")} == {unseen}
+    assert len({path.read_bytes() for path in out.rglob("*desc-sample*.nii.gz")}) == 6
+    assert fitted == {path: path.stat().st_mtime_ns for path in fitted}
+
+
+def test_a_bad_file_stops_its_participant_alone(study, tmp_path):
+    bids, out = (shutil.copytree(folder, tmp_path / folder.name) for folder in study)
+    image = bids / "sub-02" / "dwi" / "sub-02_dwi.nii.gz"
+    image.write_bytes(image.read_bytes()[:-5000])
+    shutil.rmtree(out / "sub-02")
+    ran = app(bids, out, "participant", *QUICK[:2], "--model", "none", check=False)
+    (error,) = (line for line in ran.stderr.splitlines() if line.startswith("error"))
+    assert ran.returncode == 1
+    assert f"sub-02 failed: {image}: " in error
+    assert "Traceback" not in ran.stderr
+    assert not list(out.glob("sub-02/dwi/*"))
+    assert len(list(out.glob("sub-*/dwi/*param-fa_dwimap.nii.gz"))) == 2

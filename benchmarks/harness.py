@@ -1,12 +1,11 @@
 """Timing, peak memory, and the row that each comparison prints."""
 
+import importlib
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-import psutil
 
 
 @dataclass(frozen=True)
@@ -39,9 +38,20 @@ class Row:
     def passes(self) -> bool:
         return self.agrees and (self.goal is None or self.ratio >= self.goal)
 
+    def __str__(self) -> str:
+        goal = "" if self.goal is None else f" (goal {self.goal:g}x)"
+        verdict = "ok  " if self.passes else "SLOW" if self.agrees else "DIFFERS"
+        return (
+            f"{verdict} {self.work}: {self.seconds:.3g} s, {self.peak_gib:.1f} GiB | "
+            f"{self.peer}: {self.peer_seconds:.3g} s | {self.ratio:.3g}x{goal}"
+            + (f" | {self.note}" if self.note else "")
+        )
+
 
 def measure(work: Callable[[], Any], repeats: int = 1) -> Measurement:
     """The fastest of some calls, the most memory that any held, and the last one's value."""
+    import psutil
+
     process, done, peak = psutil.Process(), threading.Event(), [0]
 
     def watch() -> None:
@@ -66,3 +76,11 @@ def measure(work: Callable[[], Any], repeats: int = 1) -> Measurement:
         done.set()
         watcher.join()
     return Measurement(min(seconds), max(peak) / 2**30, value)
+
+
+def run_topic(topic: str, long: bool) -> bool:
+    passes = True
+    for row in importlib.import_module(f"benchmarks.{topic}").run(long):
+        print(row, flush=True)
+        passes &= row.passes
+    return passes

@@ -34,8 +34,6 @@ def run(long: bool) -> Iterator[Row]:
     if long:
         yield tfce(participants=PARTICIPANTS, side=72, permutations=1000)
         yield whole_cohort(VOXELS)
-    if torch.cuda.is_available():
-        yield on_gpu(VOXELS)
 
 
 def relabellings() -> Relabellings:
@@ -202,22 +200,3 @@ def _five_measures(folder: Path, threads: int) -> tuple[float, float, float]:
     torch.set_num_threads(threads)
     result = measure(test)
     return result.seconds, result.peak_gib, result.value
-
-
-def on_gpu(voxels: int, checked: int = 300) -> Row:
-    points = torch.cat(
-        [roots(voxels // 10, PARTICIPANTS, seed=n, device="cuda") for n in range(10)]
-    )
-    drawn, cuda = relabellings(), torch.device("cuda")
-    ours = measure(lambda: permutation_test(points, drawn, ROOT_SPHERE, device=cuda), repeats=2)
-    on_cpu = permutation_test(points[:checked], drawn, ROOT_SPHERE)
-    agrees = torch.allclose(ours.value.p[:, :checked], on_cpu.p, atol=1e-3) and torch.allclose(
-        ours.value.z[:, :checked], on_cpu.z, atol=1e-2
-    )
-    work = f"ODF permutations on a GPU, {PARTICIPANTS} x {voxels:,} x {PERMUTATIONS:,}"
-    note = f"{torch.cuda.get_device_name()}, with transfers"
-    return Row(work, "a budget of 5 s", ours.seconds, 5, 1, ours.peak_gib, agrees, note)
-
-
-if __name__ == "__main__":
-    print(on_gpu(VOXELS))

@@ -1,0 +1,32 @@
+"""Run the benchmarks, and fail if any ratio is below its goal or any result disagrees."""
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.harness import run_topic
+
+TOPICS = (
+    *("fits", "inputs", "correction", "registration", "permutations", "geometry"),
+    *("flow", "reports", "commands", "scaling", "gpu"),
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"of {', '.join(TOPICS)}")
+    parser.add_argument("--long", action="store_true", help="add the long cases")
+    options = parser.parse_args()
+    if unknown := set(options.topics) - set(TOPICS):
+        parser.error(f"no such topic: {', '.join(unknown)}")
+    passes = True
+    for topic in options.topics or TOPICS:
+        # A process each, so that one topic's memory does not count towards the next one's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            passes &= worker.submit(run_topic, topic, options.long).result()
+    return int(not passes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

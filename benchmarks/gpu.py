@@ -1,0 +1,92 @@
+"""The GPU rows. They need only torch, numpy and scipy: `python -m benchmarks gpu`.
+
+The peers' figures are fixed rates, which were measured on one H100 with the authors' code. As
+there, a voxel is one of the whole grid. Memory is the card's.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks.flow import AFFINE, ellipsoid_brain, warm_trainer
+from benchmarks.harness import Measurement, Row
+from benchmarks.permutations import PARTICIPANTS, PERMUTATIONS, VOXELS, relabellings, roots
+from bids_odfglow.flow.generation import generate
+from bids_odfglow.flow.odf_glow import OdfGlow
+from bids_odfglow.flow.presets import Architecture, Schedule
+from bids_odfglow.geometry import odf
+from bids_odfglow.geometry.harmonics import spiral_directions
+from bids_odfglow.stats.permutation import permutation_test
+
+AUTHORS_GENERATION, AUTHORS_TRAINING = 2.8e5, 2.6e5
+HCP_SHAPE, HCP_BRAIN_SHARE = (145, 174, 145), 0.23
+
+
+def run(long: bool) -> Iterator[Row]:
+    if not torch.cuda.is_available():
+        print("GPU rows: not measured, as there is no CUDA device", flush=True)
+        return
+    # As many directions as DIPY's sphere has, so that DIPY need not be installed.
+    odf.odf_directions = lambda: spiral_directions(181)
+    model = OdfGlow(Architecture()).cuda()
+    yield from training(model)
+    yield generation(model)
+    yield permutations()
+
+
+def timed(work: Callable[[], object], repeats: int) -> Measurement:
+    """The mean of some calls, after one to warm up."""
+    work()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        value = work()
+    torch.cuda.synchronize()
+    seconds = (time.perf_counter() - start) / repeats
+    return Measurement(seconds, torch.cuda.max_memory_allocated() / 2**30, value)
+
+
+def beside_authors(
+    work: str, ours: Measurement, voxels: int, rate: float, goal: float | None, agrees: bool = True
+) -> Row:
+    note = f"{voxels / ours.seconds:.3g} voxels/s on {torch.cuda.get_device_name()}"
+    return Row(
+        work, "the authors' code", ours.seconds, voxels / rate, goal, ours.peak_gib, agrees, note
+    )
+
+
+def training(model: OdfGlow) -> Iterator[Row]:
+    brain = ellipsoid_brain((84, 100, 84), HCP_BRAIN_SHARE, "cuda")
+    for schedule, goal in ((Schedule(), None), (Schedule(patches=32, patch_size=32), 40)):
+        ours = timed(warm_trainer(model, schedule, *brain).advance, 10)
+        work = f"Training, {schedule.patches} patches of {schedule.patch_size}^3"
+        yield beside_authors(
+            work, ours, schedule.patches * schedule.patch_size**3, AUTHORS_TRAINING, goal
+        )
+
+
+def generation(model: OdfGlow) -> Row:
+    tensors, mask = ellipsoid_brain(HCP_SHAPE, HCP_BRAIN_SHARE, "cuda")
+    ours = timed(lambda: generate(model, tensors, mask, AFFINE), 3)
+    small = ellipsoid_brain((30, 30, 30), HCP_BRAIN_SHARE)
+    on_gpu, on_cpu = generate(model, *small, AFFINE), generate(model.cpu(), *small, AFFINE)
+    agrees = bool(odf.odf_distance(on_gpu.odfs.cpu(), on_cpu.odfs).max() < 2e-3)
+    work = "Generation with uncertainty, HCP size"
+    return beside_authors(work, ours, mask.numel(), AUTHORS_GENERATION, 100, agrees)
+
+
+def permutations(checked: int = 300) -> Row:
+    points = torch.cat(
+        [roots(VOXELS // 10, PARTICIPANTS, seed=n, device="cuda") for n in range(10)]
+    )
+    drawn, cuda = relabellings(), torch.device("cuda")
+    ours = timed(lambda: permutation_test(points, drawn, odf.ROOT_SPHERE, device=cuda), 1)
+    on_cpu = permutation_test(points[:checked], drawn, odf.ROOT_SPHERE)
+    agrees = torch.allclose(ours.value.p[:, :checked], on_cpu.p, atol=1e-3)
+    agrees &= torch.allclose(ours.value.z[:, :checked], on_cpu.z, atol=1e-2)
+    work = f"ODF permutations, {PARTICIPANTS} x {VOXELS:,} x {PERMUTATIONS:,}, with transfers"
+    return Row(
+        work, "a budget", ours.seconds, 5, 1, ours.peak_gib, agrees, torch.cuda.get_device_name()
+    )

@@ -40,6 +40,9 @@ def cells(table, name):
     ],
 )
 def test_a_table_as_people_save_it_gives_the_same_groups(tmp_path, text, encoding):
+    if encoding == "cp1252" and "\n" not in text:
+        # Only Excel for the Mac ends lines with a bare CR, and its legacy encoding is its own.
+        encoding = "mac_roman"
     table = read(tmp_path, text, encoding=encoding)
     assert cells(table, "Sex") == {"01": "M", "02": "F", "ab": "missing"}
     assert cells(table, "site") == {"01": "Zürich", "02": "São Paulo", "ab": "Oslo"}

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-cluster lint bench
 
 install: .venv/installed
 
@@ -17,6 +17,10 @@ demo: install
 # One single-threaded process a core.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+
+# Slurm and the wheel. The Slurm tests start a one-node cluster of their own, as root.
+test-cluster: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -m cluster tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from bids_odfglow.io.jobs import locked
 from bids_odfglow.io.settings_files import read_settings, write_settings
 from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS, Settings, Study, flag, with_paths_from
 
@@ -47,11 +48,12 @@ def _inheritance(given: dict[str, Any]) -> dict[str, Any]:
 def remember(settings: Settings) -> None:
     """Keep the settings that made OUT. One group test's, or a reusable model's, are not those."""
     path = remembered_file(settings.output_dir)
-    before = read_settings(path) if path.exists() else {}
     passing: tuple[str, ...] = ()
     if settings.level == "group":
         passing = GROUP_FIELDS
     elif settings.level == "train" and settings.fold is None:
         passing = ("model", "preset", "train_steps")
-    kept = {name: before.get(name) for name in passing}
-    write_settings(path, vars(settings) | kept, STUDY_FIELDS)
+    with locked(path.with_suffix(".lock")):
+        before = read_settings(path) if path.exists() else {}
+        kept = {name: before.get(name) for name in passing}
+        write_settings(path, vars(settings) | kept, STUDY_FIELDS)

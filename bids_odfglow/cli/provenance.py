@@ -6,18 +6,22 @@ import re
 import shlex
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 
 from bids_odfglow import __version__
 from bids_odfglow.cli.terminal import log
-from bids_odfglow.io.files import write_json
-from bids_odfglow.io.receipts import remembered_hash
+from bids_odfglow.io.files import explain, write_json
+from bids_odfglow.io.jobs import job_in
+from bids_odfglow.io.receipts import files_in, remembered_hash
 from bids_odfglow.io.settings_files import write_settings
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
+from bids_odfglow.pipeline.run import work_folder
+from bids_odfglow.pipeline.training import named_model
 from bids_odfglow.settings import STUDY_FIELDS, Settings
 
 
@@ -29,7 +33,6 @@ def recording(
     started = datetime.now(UTC)
     name = f"{started:%Y%m%dT%H%M%SZ}-{settings.level}-{uuid.uuid4().hex[:6]}"
     folder = settings.output_dir / "logs" / "runs" / name
-    write_settings(folder / "settings.toml", settings, STUDY_FIELDS)
     provenance = {
         "Command": shlex.join(["bids-odfglow", *argv]),
         "Started": started.isoformat(timespec="seconds"),
@@ -38,28 +41,59 @@ def recording(
         "Resources": asdict(checked.resources),
         "Versions": _versions(),
     }
-    write_json(folder / "provenance.json", provenance)
 
     def record(results: Results) -> None:
-        scans = [
-            each.scan
-            for name in results.fits
-            for each in checked.plan.scans(name.participant)
-            if each.name == name
-        ]
-        runs = [run for scan in scans for run in (*scan.runs, *scan.opposed)]
-        files = {path for run in runs for path in (run.image, run.bval, run.bvec) if path}
-        hashes = {str(path): remembered_hash(settings.output_dir, path) for path in sorted(files)}
-        ending = {"InputSHA256": hashes, "Failures": [asdict(each) for each in results.failures]}
+        ending = {
+            "Finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "InputSHA256": {
+                str(path): remembered_hash(settings.output_dir, path)
+                for path in sorted(_inputs(settings, checked, results))
+            },
+            "Failures": [asdict(each) for each in results.failures],
+        }
         write_json(folder / "provenance.json", provenance | ending)
 
-    with closing(logging.FileHandler(folder / "log.txt", encoding="utf-8")) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        log.addHandler(handler)
-        try:
+    with job_in(settings.output_dir, work_folder(settings)):
+        write_settings(folder / "settings.toml", settings, STUDY_FIELDS)
+        write_json(folder / "provenance.json", provenance)
+        with _logging_to(folder / "log.txt"):
             yield record
-        finally:
-            log.removeHandler(handler)
+
+
+def _inputs(settings: Settings, checked: Checked, results: Results) -> set[Path]:
+    """The scans that were used, with their sidecars, and the tables and models that were given."""
+    scans = [
+        each.scan
+        for name in results.fits
+        for each in checked.plan.scans(name.participant)
+        if each.name == name
+    ]
+    images = [run.image for scan in scans for run in (*scan.runs, *scan.opposed)]
+    sidecars = [image.with_name(f"{image.name.partition('.')[0]}.json") for image in images]
+    given = [getattr(settings, name) for name in STUDY_FIELDS]
+    table = settings.bids_dir / "participants.tsv"
+    return set(files_in([scans, sidecars, given, table, named_model(settings)]))
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """Say nothing of a full disk here, as the run reports it once."""
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = _LogFile(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        handler.handle(logging.makeLogRecord({"msg": f"error: {explain(error)}"}))
+        raise
+    finally:
+        log.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
 
 
 def _versions() -> dict[str, str]:

@@ -1,28 +1,68 @@
 """Writing files whole or not at all, and knowing them by their content."""
 
+import errno
 import hashlib
 import json
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+
+PARTIAL = ".partial"
+writer = ContextVar("writer", default="")
+"""The job that is writing. Partial files bear its name, so that a dead job's can be told apart."""
+
+_PROBE_BYTES = 2**20
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A hidden path to write to, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}-{writer.get()}-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
         partial.replace(path)
+    except Exception as error:
+        if full := error if is_disk_full(error) else _refusal_to_grow(partial):
+            raise OSError(full.args[0], full.args[1], str(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _refusal_to_grow(partial: Path) -> OSError | None:
+    """NumPy, torch and safetensors each hide a full disk in an error of their own."""
+    try:
+        with partial.open("ab") as file:
+            file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        return error if is_disk_full(error) else None
+    return None
+
+
+def explain(error: Exception) -> str:
+    """One line for the user: the file, the cause and, for a full disk, what to do."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    place = f"{error.filename}: " if error.filename else ""
+    advice = "; make room, and the same command goes on from here" * is_disk_full(error)
+    return f"{place}{error.strerror}{advice}"
+
+
 def write_text(path: Path, text: str) -> Path:
+    content = text.encode()
+    # On a shared file system, replacing a file can fail the jobs that are reading it.
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return path
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
     return path
 
 

@@ -8,19 +8,21 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from bids_odfglow import __version__
 from bids_odfglow.io.files import content_hash, write_json, write_text
+from bids_odfglow.io.jobs import locked
 
 _CLOCK_TICK_SECONDS = 2
+_adapter = cache(TypeAdapter)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,37 +37,32 @@ class Receipt:
     def path(self) -> Path:
         return self.out / "logs" / "receipts" / self.owner / f"{self.step}.json"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Make another job that wants the same step wait, and then reuse its result."""
-        with FileLock(self.path.with_suffix(".lock")):
-            yield
+        return locked(self.path.with_suffix(".lock"))
 
     def recall(self, arguments: Mapping[str, object], result_type: Any) -> Any:
         """The result of these arguments, or None if it is not there as it was written."""
         record = self._read()
-        if record is None or record["arguments"] != self._fingerprint(arguments):
+        if record is None or record["arguments"] != self.fingerprint(arguments):
             return None
-        return self.last_result(result_type)
+        return self._result(record, result_type)
 
     def last_result(self, result_type: Any) -> Any:
         """The last result, whatever its arguments were, or None if any of its files has changed."""
         record = self._read()
-        if record is None or record["version"] != __version__ or not self._intact(record["files"]):
-            return None
-        result = TypeAdapter(result_type).validate_python(record["result"])
-        return _map_paths(result, self.out.joinpath)
+        return None if record is None else self._result(record, result_type)
 
-    def sign(self, arguments: Mapping[str, object], result: object) -> None:
+    def sign(self, arguments: Mapping[str, object], result: object, fingerprint: Any) -> None:
         """Record a result, and delete what the last one wrote that this one does not have."""
         files = {
-            str(self._portable(path)): remembered_hash(self.out, path) for path in _files(result)
+            str(self._portable(path)): remembered_hash(self.out, path) for path in files_in(result)
         }
-        given = {str(self._portable(path)) for path in _files(arguments)}
+        given = {str(self._portable(path)) for path in files_in(arguments)}
         self._delete_written(keep={*files, *given})
         record = {
             "version": __version__,
-            "arguments": self._fingerprint(arguments),
+            "arguments": fingerprint,
             "result": to_jsonable_python(
                 _map_paths(result, self._portable), inf_nan_mode="strings"
             ),
@@ -85,7 +82,21 @@ class Receipt:
                 (self.out / name).unlink(missing_ok=True)
 
     def _read(self) -> dict[str, Any] | None:
-        return json.loads(self.path.read_bytes()) if self.path.exists() else None
+        try:
+            record: dict[str, Any] = json.loads(self.path.read_bytes())
+        # A host that loses power can leave a file empty, although it was written whole.
+        except (FileNotFoundError, ValueError):
+            return None
+        return record
+
+    def _result(self, record: Mapping[str, Any], result_type: Any) -> Any:
+        if record["version"] != __version__ or not self._intact(record["files"]):
+            return None
+        try:
+            result = _adapter(result_type).validate_python(record["result"])
+        except ValidationError:
+            return None
+        return _map_paths(result, self.out.joinpath)
 
     def _intact(self, files: Mapping[str, str]) -> bool:
         return all(
@@ -93,7 +104,7 @@ class Receipt:
             for name, digest in files.items()
         )
 
-    def _fingerprint(self, arguments: Mapping[str, object]) -> Any:
+    def fingerprint(self, arguments: Mapping[str, object]) -> Any:
         """Files count by their content, so a dataset may move or be mounted elsewhere."""
 
         def identify(path: Path) -> str:
@@ -111,17 +122,22 @@ def remembered_hash(out: Path, path: Path) -> str:
     """A file's content hash, remembered for as long as the file system shows no change."""
     status = path.stat()
     stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    key = hashlib.sha256(bytes(path)).hexdigest()[:32]
-    memo = out / "logs" / "receipts" / "hashes" / key
-    if memo.exists():
+    # A file written just now could change again without its times moving.
+    if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+        return content_hash(path)
+    return _settled_hash(out, path, stamp)
+
+
+@lru_cache(maxsize=2**17)
+def _settled_hash(out: Path, path: Path, stamp: str) -> str:
+    key = hashlib.sha256(bytes(path)).hexdigest()
+    memo = out / "logs" / "receipts" / "hashes" / key[:2] / key[2:32]
+    with suppress(OSError, ValueError):
         digest, _, stamped = memo.read_text().partition(" ")
         if stamped == stamp:
             return digest
-    # A file written just now could change again without its times moving.
-    settled = time.time() - status.st_ctime > _CLOCK_TICK_SECONDS
     digest = content_hash(path)
-    if settled:
-        write_text(memo, f"{digest} {stamp}")
+    write_text(memo, f"{digest} {stamp}")
     return digest
 
 
@@ -138,7 +154,8 @@ def _map_paths(value: Any, function: Callable[[Path], object]) -> Any:
     return value
 
 
-def _files(value: object) -> list[Path]:
+def files_in(value: object) -> list[Path]:
+    """The files that a record names, at any depth."""
     found: list[Path] = []
 
     def note(path: Path) -> Path:

@@ -8,9 +8,10 @@ from bids_odfglow.io.models import load_model
 from bids_odfglow.io.records import Failure
 from bids_odfglow.io.text import read_json
 from bids_odfglow.io.validation import validate
+from bids_odfglow.pipeline.batch import check_batch
 from bids_odfglow.pipeline.fsl import find_fsl
+from bids_odfglow.pipeline.plugin import read_plugin
 from bids_odfglow.pipeline.resources import Resources
-from bids_odfglow.pipeline.runner import read_plugin
 from bids_odfglow.pipeline.training import named_model, training_recipe
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.plan import Plan
@@ -30,8 +31,7 @@ def check(settings: Settings) -> Checked:
     resources = Resources.of(settings)
     correction = _correction(settings, resources)
     _check_folders(settings)
-    if settings.use_plugin:
-        read_plugin(settings.use_plugin)
+    check_batch(read_plugin(settings.use_plugin), settings.work_dir or settings.output_dir)
     if model := named_model(settings):
         load_model(model)
     plan = Plan(settings)

@@ -1,11 +1,14 @@
 """Any step as a Nipype node."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from traceback import format_exception
+from typing import Any, Self, get_type_hints
 
 import torch
 from nipype import Node
@@ -20,14 +23,14 @@ from nipype.interfaces.io import add_traits
 from threadpoolctl import threadpool_limits
 
 from bids_odfglow.errors import OdfGlowError
+from bids_odfglow.io.files import explain, is_disk_full
+from bids_odfglow.io.jobs import Job
 from bids_odfglow.io.receipts import Receipt
 from bids_odfglow.io.records import ScanName
 from bids_odfglow.pipeline.resources import Resources
 
-REASON_FILE = "reason.txt"
-"""Where in its folder a failed node says why, since Nipype passes on only a traceback."""
-
 _PROVIDED = ("out", "work", "scratch", "device")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,27 @@ class Context:
     work: Path
     """For files that a later run may reuse, but that are not results."""
     resources: Resources
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a step has no result."""
+
+    reason: str
+    traceback: str = ""
+    """Only of an error that the user cannot mend."""
+    ends_run: bool = False
+    """Whether every other step would fail in the same way."""
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, OdfGlowError | OSError):
+            return cls(explain(error), ends_run=is_disk_full(error))
+        if isinstance(error, torch.OutOfMemoryError):
+            return cls("the GPU ran out of memory; ask for a larger one, or use --device cpu")
+        if isinstance(error, MemoryError):
+            return cls("memory ran out; give the job more")
+        return cls(f"unexpected {type(error).__name__}", "".join(format_exception(error)))
 
 
 def step_node(
@@ -92,6 +116,7 @@ class Step(SimpleInterface):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.step, self.receipt, self.work, self.threads = step, receipt, work, threads
+        self.job: Job | None = None
         self.parameters = list(inspect.signature(step).parameters)
         add_traits(self.inputs, [name for name in self.parameters if name not in _PROVIDED])
 
@@ -108,14 +133,18 @@ class Step(SimpleInterface):  # type: ignore[misc]
         }
 
     def _run_interface(self, runtime: Any) -> Any:
+        # A batch job saves `runtime` in a file, and the environment may hold secrets.
+        runtime.environ = {}
         try:
-            with self.receipt.locked():
+            with self.job.attending() if self.job else nullcontext(), self.receipt.locked():
                 result = self.recall()
                 if result is None:
+                    # Taken first, so that a file that changes meanwhile makes the result stale.
+                    fingerprint = self.receipt.fingerprint(self._arguments())
                     result = self._call(Path(runtime.cwd))
-                    self.receipt.sign(self._arguments(), result)
-        except (OdfGlowError, OSError) as error:
-            Path(runtime.cwd, REASON_FILE).write_text(str(error), encoding="utf-8")
+                    self.receipt.sign(self._arguments(), result, fingerprint)
+        except Exception as error:
+            runtime.stop = Stop.of(error)
             raise
         self._results["result"] = result
         return runtime
@@ -125,6 +154,8 @@ class Step(SimpleInterface):  # type: ignore[misc]
         offered = dict(zip(_PROVIDED, (self.receipt.out, self.work, scratch, device), strict=True))
         provided = {name: value for name, value in offered.items() if name in self.parameters}
         torch.set_num_threads(self.threads)
+        # For the libraries that the step has yet to load, and the programs that it starts.
+        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self.threads)))
         try:
             with threadpool_limits(self.threads):
                 return self.step(**self._arguments(), **provided)

@@ -1,131 +1,61 @@
-"""A Nipype plugin that runs a graph in local worker processes, and survives their deaths.
+"""The file that --use-plugin names, as fMRIPrep takes it: YAML with `plugin` and `plugin_args`."""
 
-Nipype's MultiProc waits for ever on a worker that was killed, and polls. Here each worker has a
-pool of its own, so a death fails one node, and the scheduler sleeps until a node ends.
-"""
-
-import logging
-import multiprocessing
-import os
-import signal
-import threading
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from graphlib import TopologicalSorter
+from dataclasses import dataclass, field
 from pathlib import Path
-from traceback import format_exception
 from typing import Any
 
-from nipype import Node
-from nipype.pipeline.plugins.base import PluginBase
-from nipype.pipeline.plugins.tools import report_crash
-from tqdm import tqdm
+import yaml
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from bids_odfglow.pipeline.nodes import REASON_FILE, Step
-from bids_odfglow.pipeline.resources import Resources
+from bids_odfglow.errors import InputError
+from bids_odfglow.io.text import read_text
 
-_KILLED = (
-    "its process was killed, most often for lack of memory; give the job more, or lower --nprocs"
-)
+_LOCAL = ("MultiProc", "LegacyMultiProc", "Linear")
+_BATCH = ("SLURM", "SGE", "PBS", "LSF")
 
 
-class LocalPlugin(PluginBase):  # type: ignore[misc]
-    """Runs nodes as soon as their inputs, processors, memory and the GPU are free."""
+@dataclass(frozen=True)
+class Limits:
+    """Those of `plugin_args` that are read here. Nipype's plugin is given all of them."""
 
-    def __init__(self, resources: Resources, plugin_args: dict[str, object]) -> None:
-        super().__init__(plugin_args)
-        self.resources = resources
-        self._idle: list[ProcessPoolExecutor] = []
-        self._running: dict[Future[None], tuple[Node, ProcessPoolExecutor]] = {}
-
-    def run(self, graph: Any, config: dict[str, Any], updatehash: bool = False) -> None:
-        order = TopologicalSorter({node: graph.predecessors(node) for node in graph})
-        order.prepare()
-        waiting: list[Node] = []
-        while (ready := order.get_ready()) or waiting or self._running:
-            for node in ready:
-                if _is_quick(node):
-                    self._finish(node, _run_here(node), order)
-                else:
-                    waiting.append(node)
-            waiting = [node for node in waiting if not self._start_if_it_fits(node)]
-            for future in wait(self._running, 0 if ready else None, FIRST_COMPLETED).done:
-                node, worker = self._running.pop(future)
-                if isinstance(future.exception(), BrokenProcessPool):
-                    Path(node.output_dir()).mkdir(parents=True, exist_ok=True)
-                    Path(node.output_dir(), REASON_FILE).write_text(_KILLED)
-                else:
-                    self._idle.append(worker)
-                self._finish(node, future.exception(), order)
-
-    def close(self) -> None:
-        """End the workers. One that is training saves a checkpoint first."""
-        for process in multiprocessing.active_children():
-            process.terminate()
-        for worker in (*self._idle, *(worker for _, worker in self._running.values())):
-            worker.shutdown(cancel_futures=True)
-
-    def _start_if_it_fits(self, node: Node) -> bool:
-        nodes = [node, *(other for other, _ in self._running.values())]
-        # A node that asks for more than there is still runs, alone.
-        if len(nodes) > 1 and (
-            sum(other.n_procs for other in nodes) > self.resources.processors
-            or sum(other.mem_gb for other in nodes) > self.resources.memory_gb
-            or sum(other.is_gpu_node() for other in nodes) > 1
-        ):
-            return False
-        while True:
-            worker = self._idle.pop() if self._idle else _new_worker()
-            try:
-                self._running[worker.submit(_run, node)] = node, worker
-            except BrokenProcessPool:
-                continue
-            return True
-
-    def _finish(
-        self, node: Node, error: BaseException | None, order: TopologicalSorter[Node]
-    ) -> None:
-        if error is None:
-            order.done(node)
-        else:
-            report_crash(node, traceback=format_exception(error))
-        self._status_callback(node, "exception" if error else "end")
+    n_procs: PositiveInt | None = None
+    memory_gb: PositiveFloat | None = None
+    max_jobs: PositiveInt = 500
+    job_finished_timeout: PositiveFloat = 60
+    """How long a shared file system may take to show a finished job's result, in seconds."""
+    sbatch_args: str = ""
+    gpu_sbatch_args: str = "--gres=gpu:1"
 
 
-def _is_quick(node: Node) -> bool:
-    """Whether the node only passes values on, or has its result already."""
-    if not isinstance(node.interface, Step):
-        return True
-    node._get_inputs()
-    return node.interface.recall() is not None
+@dataclass(frozen=True)
+class Plugin:
+    name: str = "MultiProc"
+    arguments: dict[str, Any] = field(default_factory=dict)
+    limits: Limits = Limits()
+
+    @property
+    def submits_jobs(self) -> bool:
+        return self.name in _BATCH
 
 
-def _run(node: Node) -> None:
-    node.run()
-
-
-def _run_here(node: Node) -> Exception | None:
+def read_plugin(path: Path | None) -> Plugin:
+    if path is None:
+        return Plugin()
     try:
-        node.run()
-    except Exception as error:
-        return error
-    return None
-
-
-def _new_worker() -> ProcessPoolExecutor:
-    # A process that forks after torch has run can hang.
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_worker)
-
-
-def _prepare_worker() -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    # Ctrl-C reaches the parent too, which then ends its workers in good order.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.getLogger("nipype").handlers = [logging.NullHandler()]
-    # tqdm's own lock is a semaphore, which a terminated worker would leak with a warning.
-    tqdm.set_lock(threading.RLock())
-    threading.Thread(target=end_with_parent, daemon=True).start()
+        choice = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise InputError(path, "not YAML: " + " ".join(str(error).split())) from error
+    if not isinstance(choice, dict) or "plugin" not in choice:
+        raise InputError(path, "names no Nipype plugin; add a line such as `plugin: SLURM`")
+    if stray := sorted(map(str, choice.keys() - {"plugin", "plugin_args"})):
+        raise InputError(path, f"sets {stray[0]}, which belongs, indented, under `plugin_args:`")
+    known = {name.lower(): name for name in (*_BATCH, *_LOCAL)}
+    if (name := known.get(str(choice["plugin"]).strip().lower())) is None:
+        raise InputError(path, f"names {choice['plugin']}; use one of {', '.join(known.values())}")
+    arguments = choice.get("plugin_args") or ({"n_procs": 1} if name == "Linear" else {})
+    try:
+        return Plugin(name, arguments, TypeAdapter(Limits).validate_python(arguments))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = " ".join(map(str, ("plugin_args", *fault["loc"])))
+        raise InputError(path, f"{place}: {fault['msg']}") from error

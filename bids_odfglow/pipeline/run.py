@@ -1,13 +1,11 @@
 """One run of the app, from checked settings to results."""
 
 import hashlib
-import shutil
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from bids_odfglow.io.derivatives import describe_dataset
+from bids_odfglow.io.jobs import job_in, locked, remove_work
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Levels, Results
 from bids_odfglow.pipeline.nodes import Context
@@ -16,15 +14,21 @@ from bids_odfglow.settings import Settings
 
 
 def run_level(settings: Settings, checked: Checked) -> Results:
-    describe_dataset(settings.output_dir, settings.bids_dir)
-    work = work_folder(settings)
-    with running(settings, Context(settings.output_dir, work, checked.resources)) as runner:
-        levels = Levels(checked, runner)
-        {"participant": levels.participant, "train": levels.train, "group": levels.group}[
-            settings.level
-        ]()
-    if settings.clean_workdir and not levels.results.failures:
-        _clean(work)
+    out, work = settings.output_dir, work_folder(settings)
+    with job_in(out, work) as job:
+        describe_dataset(out, settings.bids_dir)
+        with ExitStack() as stack:
+            if settings.level == "group":
+                # Group jobs take turns, as each one rewrites the template and the scans on it.
+                stack.enter_context(locked(out / "logs" / "group.lock"))
+                stack.enter_context(locked(work / "group.lock"))
+            runner = stack.enter_context(running(settings, Context(out, work, checked.resources)))
+            levels = Levels(checked, runner)
+            {"participant": levels.participant, "train": levels.train, "group": levels.group}[
+                settings.level
+            ]()
+        if settings.clean_workdir and not levels.results.failures:
+            remove_work(job)
     return levels.results
 
 
@@ -35,12 +39,3 @@ def work_folder(settings: Settings) -> Path:
     return (
         settings.work_dir / f"odfglow-{hashlib.sha256(bytes(settings.output_dir)).hexdigest()[:8]}"
     )
-
-
-def _clean(work: Path) -> None:
-    """Remove the work folder, unless another job is still using it."""
-    with suppress(Timeout):
-        for nodes in work.glob("nodes-*"):
-            with FileLock(nodes / "in-use", timeout=0):
-                pass
-        shutil.rmtree(work, ignore_errors=True)

@@ -31,7 +31,8 @@ def run(arguments: dict[str, Any], argv: Sequence[str]) -> int:
         print(summary.describe_plan(settings, checked))
         return int(bool(checked.failures))
     with recording(settings, checked, argv) as record:
-        remember(settings)
+        if not settings.reports_only:
+            remember(settings)
         log.info(summary.opening(settings, checked))
         results = run_level(settings, checked)
         record(results)

@@ -36,7 +36,8 @@ def _inheritance(given: dict[str, Any]) -> dict[str, Any]:
     """The participant level starts afresh, unless it only adds to a study with trained folds."""
     out = given["output_dir"]
     adding = given.get("participant_label") and any((out / "models").glob("fold-*.safetensors"))
-    if not remembered_file(out).exists() or (given["level"] == "participant" and not adding):
+    afresh = given["level"] == "participant" and not adding and not given.get("reports_only")
+    if afresh or not remembered_file(out).exists():
         return {}
     remembered = read_settings(remembered_file(out))
     if given["level"] == "train":

@@ -46,7 +46,7 @@ def check(settings: Settings) -> Checked:
         from bids_odfglow.pipeline.group import check_design
 
         check_design(settings, [planned.name for planned in plan.chosen])
-    if not settings.skip_bids_validation:
+    if not (settings.skip_bids_validation or settings.reports_only):
         failures += validate(settings, sorted({each.name.participant for each in plan.chosen}))
     return Checked(plan, resources, correction, tuple(failures))
 

@@ -21,7 +21,7 @@ AFFINE = np.eye(4)
 def ellipsoid_brain(
     shape: tuple[int, int, int], share: float, device: str = "cpu"
 ) -> tuple[Tensor, Tensor]:
-    """Random tensors in an ellipsoid that fills this share of the grid. Speed ignores their values."""
+    """Tensors in an ellipsoid that fills this share of the grid. Their values do not matter."""
     axes = torch.meshgrid([torch.linspace(-1, 1, n, device=device) for n in shape], indexing="ij")
     mask = torch.stack(axes).norm(dim=0) < (share * 6 / torch.pi) ** (1 / 3)
     random = torch.Generator(device).manual_seed(0)

@@ -139,7 +139,8 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
     again = f"{command} participant --config-file {shlex.quote(str(remembered_file(out)))}"
     if not results.fits:
         return
-    yield f"Fitted {_count(len(results.fits), 'scan')} and generated {len(results.generated)}: {out}"
+    fitted = _count(len(results.fits), "scan")
+    yield f"Fitted {fitted} and generated {len(results.generated)}: {out}"
     if results.group:
         yield f"P-maps and tables: {results.group.folder}"
     elif settings.level == "train" and results.models:

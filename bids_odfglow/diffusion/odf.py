@@ -50,7 +50,7 @@ def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
     def fit(block: Tensor) -> Tensor:
         block = block.float().nan_to_num(0.0, 0.0, 0.0).clamp_min_(_CSA_MIN_SIGNAL)
         attenuation = block.div_((block @ mean_b0)[:, None]).clamp_(*_CSA_ATTENUATION)
-        odf = attenuation.log_().neg_().log_() @ matrix
+        odf = torch.mm(attenuation.log_().neg_().log_(), matrix)
         odf[:, 0] = UNIFORM_COEFFICIENT
         return odf
 

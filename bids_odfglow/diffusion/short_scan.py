@@ -39,7 +39,7 @@ def draw_short_scan(table: GradientTable, directions: int | None, seed: int) -> 
         chosen = [int(random.choice(shells[0]))]
         for shell in shells:
             while len(chosen) < wanted and len(free := np.setdiff1d(shell, chosen)):
-                energy = repulsion[np.ix_(free, chosen)].sum(axis=1) * jitter[free]
+                energy = repulsion[free][:, chosen].sum(axis=1) * jitter[free]
                 chosen.append(int(free[energy.argmin()]))
         return np.triu(repulsion[np.ix_(chosen, chosen)], 1).sum(), chosen
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,7 +58,7 @@ def fit_tensors(signal: Tensor, table: GradientTable) -> Tensor:
         step, solved = _solve(products @ weights.T, basis.T @ residual.T)
         if not solved.all():
             step[:, ~solved] = _solve_stiff(basis, weights[~solved], residual[~solved])
-        return (to_tensor @ (ordinary.T + step)).T
+        return torch.mm(to_tensor, ordinary.T + step).T
 
     return _raise_eigenvalues(by_blocks(fit, signal), floor) / _B_UNIT
 
@@ -106,7 +105,7 @@ def fractional_anisotropy(tensors: Tensor) -> Tensor:
     shear = xy * xy + xz * xz + yz * yz
     spread = ((xx - yy) ** 2 + (yy - zz) ** 2 + (zz - xx) ** 2) / 2 + 3 * shear
     size = xx * xx + yy * yy + zz * zz + 2 * shear
-    return (spread / size.clamp_min(np.finfo(np.float32).tiny)).sqrt().clamp_max(1)
+    return torch.sqrt(spread / size.clamp_min(torch.finfo(torch.float32).tiny)).clamp_max(1)
 
 
 def principal_directions(tensors: Tensor) -> Tensor:

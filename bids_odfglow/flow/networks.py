@@ -31,11 +31,8 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim > self.grid_axes + 2:
-            return (
-                self.forward(x.movedim(-2, 1).flatten(0, 1))
-                .unflatten(0, (len(x), -1))
-                .movedim(1, -2)
-            )
+            slices = self.forward(x.movedim(-2, 1).flatten(0, 1))
+            return torch.unflatten(slices, 0, (len(x), -1)).movedim(1, -2)
         y: Tensor = self.kernel(x.movedim(-1, 1))
         return y.movedim(1, -1)
 

@@ -24,7 +24,7 @@ Field = tuple[Tensor, Tensor, NDArray[np.float64]]
 
 
 def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
-    """Weights from the 27 nearest tensors' own ODFs to the reference's departure from the middle one.
+    """Weights from 27 tensors' own ODFs to the reference's departure from the middle one.
 
     The normal equations are averaged over the grid's symmetries, as the flow's patches are turned.
     """

@@ -54,14 +54,12 @@ class Trainer:
     ) -> None:
         self.model, self.training, self.schedule = model, training, schedule
         self.device = next(model.parameters()).device
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in model.parameters() if p.ndim > 1]},
+            {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+        ]
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in model.parameters() if p.ndim > 1]},
-                {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=(0.9, 0.99),
-            weight_decay=schedule.weight_decay,
-            fused=True,
+            groups, betas=(0.9, 0.99), weight_decay=schedule.weight_decay, fused=True
         )
         self.step = 0
         self.history: list[Progress] = []

@@ -23,7 +23,7 @@ def unpack(packed: Tensor) -> Tensor:
     n = math.isqrt(2 * packed.shape[-1])
     entry = dict(zip(_upper(n), packed.unbind(-1), strict=True))
     entries = [entry[min(i, j), max(i, j)] for i in range(n) for j in range(n)]
-    return torch.stack(entries, -1).unflatten(-1, (n, n))
+    return torch.unflatten(torch.stack(entries, -1), -1, (n, n))
 
 
 def congruence(transform: Tensor, packed: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def spectral(function: Callable[[Tensor], Tensor], matrices: Tensor) -> tuple[Te
 
     Unlike those of an eigendecomposition, the gradients stay finite at repeated eigenvalues.
     """
-    result: tuple[Tensor, Tensor] = _Spectral.apply(matrices, function)
+    result: tuple[Tensor, Tensor] = _Spectral.apply(matrices, function)  # type: ignore[no-untyped-call]
     return result
 
 

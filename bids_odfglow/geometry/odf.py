@@ -82,7 +82,7 @@ def bounded_tensors(tensors: Tensor) -> Tensor:
 def analytic_amplitudes(tensors: Tensor) -> Tensor:
     """The own ODF of fitted tensors in mm^2/s, which is the baseline and the group test's control.
 
-    Unbounded, the needles that noise makes of a few tensors would flatter whatever stands beside it.
+    Unbounded, the needles that noise makes of a few tensors would flatter any other method.
     """
     return amplitudes_of_tensor(bounded_tensors(tensors))
 

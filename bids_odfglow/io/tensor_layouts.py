@@ -22,7 +22,7 @@ _IN_BVEC_AXES = ("fsl", "dipy")
 
 
 def read_tensors(path: Path, layout: TensorLayout) -> tuple[Tensor, Tensor, Floats]:
-    """Packed tensors (voxels, 6) in scanner axes, the mask of those that are set, and its affine."""
+    """Packed tensors (voxels, 6) in scanner axes, the mask of those set, and its affine."""
     header = read_header(path)
     if header.volumes != 6:
         raise InputError(path, f"has {header.volumes} volumes, and a tensor image has 6")

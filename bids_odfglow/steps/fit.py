@@ -75,7 +75,7 @@ def redrawn_pair(
     reference_volumes: ReferenceVolumes,
     entropy: list[int],
 ) -> Pair:
-    """The fits of another short scan of the same size, which training takes as a further example."""
+    """The fits of another short scan of the same size, which is a further example to train on."""
     seed = int(np.random.default_rng(entropy).integers(2**62))
     other = draw_short_scan(table, int(table.weighted[short].sum()), seed)
     return fit_pair(signal, table, other, reference_volumes)

@@ -13,11 +13,11 @@ from bids_odfglow.io.images import read_header, read_mask, read_voxels
 from bids_odfglow.io.models import ModelCard, load_model, model_name
 from bids_odfglow.io.records import Fits, Generated
 
-SYNTHETIC_ODF = {
+SYNTHETIC_ODF: dict[str, object] = {
     "Description": "A synthetic ODF, predicted from tensors and not measured. It integrates to 1.",
     "OrientationEncoding": ODF_ENCODING,
 }
-UNCERTAINTY = {
+UNCERTAINTY: dict[str, object] = {
     "Description": "The geodesic distance from the generated ODF within which 90% of plausible "
     "ODFs lie.",
     "Units": "rad",

@@ -53,7 +53,8 @@ def generate_file(
         raise InputError(
             tensor_file,
             f"read as {layout}, its fibres look flipped or swapped (they run far more coherently "
-            f"if you {verdict.remedy}); check --layout and the gradient table, or add --trust-gradients",
+            f"if you {verdict.remedy}); check --layout and the gradient table, "
+            "or add --trust-gradients",
         )
     made = generate(model, tensors, mask, affine)
     unlike = novelty(tensors, mask, affine, made.log_likelihood, card.traits)

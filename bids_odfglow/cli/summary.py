@@ -137,6 +137,8 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
     out = settings.output_dir
     command = shlex.join(["bids-odfglow", str(settings.bids_dir), str(out)])
     again = f"{command} participant --config-file {shlex.quote(str(remembered_file(out)))}"
+    if pages := results.reports:
+        yield f"Reports: {pages[0]}" + f" and {len(pages) - 1} more beside it" * (len(pages) > 1)
     if not results.fits:
         return
     fitted = _count(len(results.fits), "scan")

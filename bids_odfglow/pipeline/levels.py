@@ -35,6 +35,7 @@ class Results:
     group: GroupResult | None = None
     identity: Identity | None = None
     failures: list[Failure] = field(default_factory=list)
+    reports: tuple[Path, ...] = ()
 
 
 class Levels:

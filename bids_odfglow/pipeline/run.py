@@ -9,6 +9,7 @@ from bids_odfglow.io.jobs import job_in, locked, remove_work
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Levels, Results
 from bids_odfglow.pipeline.nodes import Context
+from bids_odfglow.pipeline.reporting import write_reports
 from bids_odfglow.pipeline.runner import running
 from bids_odfglow.settings import Settings
 
@@ -24,9 +25,12 @@ def run_level(settings: Settings, checked: Checked) -> Results:
                 stack.enter_context(locked(work / "group.lock"))
             runner = stack.enter_context(running(settings, Context(out, work, checked.resources)))
             levels = Levels(checked, runner)
-            {"participant": levels.participant, "train": levels.train, "group": levels.group}[
-                settings.level
-            ]()
+            if not settings.reports_only:
+                {"participant": levels.participant, "train": levels.train, "group": levels.group}[
+                    settings.level
+                ]()
+            if settings.level != "train" or settings.reports_only:
+                levels.results.reports = write_reports(runner, checked, levels.results)
         if settings.clean_workdir and not levels.results.failures:
             remove_work(job)
     return levels.results

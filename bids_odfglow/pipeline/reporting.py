@@ -1,0 +1,118 @@
+"""The reports, which end the participant and group levels."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nipype import Node, Workflow
+
+from bids_odfglow.errors import InputError, OdfGlowError
+from bids_odfglow.io.records import Failure, ScanName
+from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.levels import Results
+from bids_odfglow.pipeline.nodes import Context, node_name, step_node
+from bids_odfglow.pipeline.participant import scan_memory_gb, side_by_side
+from bids_odfglow.pipeline.runner import Runner
+from bids_odfglow.pipeline.training import named_model
+from bids_odfglow.reports.records import Choices, ParticipantResults, Report, StudyResults
+from bids_odfglow.steps.report import report_group, report_methods, report_participant
+from bids_odfglow.steps.report_inputs import Holdings
+
+_log = logging.getLogger(__name__)
+
+
+def write_reports(runner: Runner, checked: Checked, results: Results) -> tuple[Path, ...]:
+    """Write the pages and the methods, and return the pages, with the group's first.
+
+    A participant's page that cannot be written joins `results.failures`, and the group's is logged.
+    """
+    settings, context = runner.settings, runner.context
+    holdings = Holdings(context.out, named_model(settings))
+    participants = _participants(holdings, checked, results, settings.reports_only)
+    study = holdings.study()
+    if results.group:
+        found = (tuple(results.accuracies), results.identity, tuple(results.models))
+        study = holdings.keep_study(StudyResults(results.group, *found))
+    if settings.reports_only:
+        _check_finished(context.out, participants, settings.level == "group" and study is None)
+    choices = Choices(
+        settings.input_type, settings.b0_threshold, settings.random_seed, settings.sloppy
+    )
+
+    def shared(step: Callable[..., Report], study: StudyResults | None) -> Node:
+        return step_node(step, context, study=study, participants=participants, choices=choices)
+
+    nodes = [_participant_node(context, participant, choices) for participant in participants]
+    last = []
+    if settings.level == "group" and (results.group or settings.reports_only):
+        last = [shared(report_group, study), shared(report_methods, study)]
+    # The methods of a group test that still stands say more, so they are kept.
+    elif study is None and any(participant.scans for participant in participants):
+        last = [shared(report_methods, None)]
+    if settings.reports_only:
+        for node in (*nodes, *last):
+            node.interface.receipt.withdraw()
+
+    files = _written(runner, results, "pages_wf", "Writing reports", nodes)
+    files[:0] = _written(runner, results, "summary_wf", "Writing the study's summary", last)
+    return tuple(path for path in files if path.suffix == ".html")
+
+
+def _participants(
+    holdings: Holdings, checked: Checked, results: Results, reports_only: bool
+) -> tuple[ParticipantResults, ...]:
+    """Those who were chosen and have scans, and whoever failed."""
+    reasons: dict[str, set[str]] = {
+        planned.name.participant: set() for planned in checked.plan.chosen
+    }
+    for failure in results.failures:
+        reasons.setdefault(failure.participant, set()).add(failure.reason)
+    for label, found in reasons.items():
+        if found or not reports_only:
+            holdings.keep_failures(label, tuple(sorted(found)))
+    return tuple(
+        holdings.participant(label, [planned.scan for planned in checked.plan.scans(label)])
+        for label in sorted(reasons)
+    )
+
+
+def _check_finished(out: Path, participants: Sequence[ParticipantResults], untested: bool) -> None:
+    if untested or not any(each.scans or each.failures for each in participants):
+        work = "group test" if untested else "work"
+        raise InputError(out, f"holds no finished {work} to report; run without --reports-only")
+
+
+def _participant_node(context: Context, participant: ParticipantResults, choices: Choices) -> Node:
+    return step_node(
+        report_participant,
+        context,
+        owner=ScanName(participant.label),
+        mem_gb=max((scan_memory_gb(scan.fits) for scan in participant.scans), default=1.0),
+        participant=participant,
+        choices=choices,
+    )
+
+
+def _written(
+    runner: Runner, results: Results, name: str, title: str, nodes: Sequence[Node]
+) -> list[Path]:
+    """Run the nodes. One that fails leaves no page, since the old one would mislead."""
+    workflows = [Workflow(f"{node_name(node.participant or node.name)}_wf") for node in nodes]
+    for workflow, node in zip(workflows, nodes, strict=True):
+        workflow.add_nodes([node])
+    try:
+        outcome = runner.run(side_by_side(name, workflows), title)
+    except OdfGlowError as error:
+        for node in nodes:
+            if node.interface.recall() is None:
+                node.interface.receipt.withdraw()
+        if runner.settings.reports_only:
+            raise
+        _log.error("error: the results are complete, but a report is not: %s", error)
+        return []
+    failed = {failure.participant: failure.reason for failure in outcome.failures}
+    for node in nodes:
+        if reason := failed.get(node.participant):
+            node.interface.receipt.withdraw()
+            results.failures.append(Failure(node.participant, f"only its report failed: {reason}"))
+    return [path for report in outcome.of(Report) for path in report.files]

@@ -1,0 +1,124 @@
+"""The group's page."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bids_odfglow.io.group_results import Member
+from bids_odfglow.io.models import read_card
+from bids_odfglow.reports import charts
+from bids_odfglow.reports.methods import describe_methods
+from bids_odfglow.reports.pages import render
+from bids_odfglow.reports.records import Choices, ParticipantResults, StudyResults
+from bids_odfglow.reports.statmaps import AGREEMENT, SIGNIFICANCE, StatMaps
+from bids_odfglow.reports.tables import (
+    Motion,
+    mean_coverage,
+    mean_scores,
+    read_rows,
+    scores_by_method,
+)
+from bids_odfglow.reports.verdicts import PRETRAINED, Verdict, judge
+
+_MOST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A participant's row of the quality table. NaN stands for what was not measured."""
+
+    label: str
+    verdict: Verdict
+    member: Member | None
+    displacement: float
+    replaced: float
+    novelty: float
+    distance: float
+    registration: float
+
+
+def group_page(
+    study: StudyResults, participants: Sequence[ParticipantResults], choices: Choices
+) -> str:
+    test, identity = study.test, study.identity
+    quality = list(_quality(study, participants, choices))
+    histories = {model.path.stem: read_card(model.path).history for model in study.models}
+    scores = scores_by_method(study.accuracies)
+    matrix = identity and np.loadtxt(identity.matrix, delimiter="\t", skiprows=1)
+    return render(
+        "group.html",
+        study=study,
+        test=test,
+        choices=choices,
+        concerns=list(_concerns(study, participants, quality)),
+        quality=quality,
+        pages={participant.label for participant in participants},
+        training=histories and charts.training_curves(histories),
+        scores=mean_scores(study.accuracies),
+        scored=len(scores.get("generated", ())),
+        coverage=mean_coverage(study.accuracies),
+        histograms=scores and charts.error_histograms(scores),
+        identity_chart=None if matrix is None else charts.identity_matrix(matrix),
+        maps=StatMaps(test),
+        significance=SIGNIFICANCE,
+        agreement_colours=AGREEMENT,
+        overlaps={row["measure"]: row for row in _rows(test.iou)},
+        curves=test.iou_curve and charts.overlap_curves(read_rows(test.iou_curve)),
+        clusters={each.measure: _rows(each.clusters) for each in test.tested},
+        regions={
+            each.measure: sorted(_rows(each.regions), key=lambda row: float(row["p"]))
+            for each in test.tested
+            if each.regions
+        },
+        most_rows=_MOST_ROWS,
+        methods=describe_methods(participants, choices, test),
+    )
+
+
+def _rows(path: Path | None) -> list[dict[str, str]]:
+    return read_rows(path) if path else []
+
+
+def _quality(
+    study: StudyResults, participants: Sequence[ParticipantResults], choices: Choices
+) -> Iterator[Quality]:
+    members = {member.name.participant: member for member in study.test.contrast.members}
+    registered = {each.name: each.correlation for each in study.test.space.registered}
+    for participant in participants:
+        member = members.get(participant.label)
+        scans = [each for each in participant.scans if member is None or each.name == member.name]
+        scan = next(iter(scans), None)
+        confounds = scan and scan.fits.scan.confounds
+        motion = Motion.read(confounds) if confounds else None
+        scores = mean_scores(scan.accuracies if scan else ())
+        yield Quality(
+            participant.label,
+            judge(participant, choices),
+            member,
+            motion.mean_displacement if motion else math.nan,
+            motion.replaced if motion else math.nan,
+            scan.generated.novelty if scan and scan.generated else math.nan,
+            scores["generated"].distance if scores else math.nan,
+            registered[member.name] if member else math.nan,
+        )
+
+
+def _concerns(
+    study: StudyResults, participants: Sequence[ParticipantResults], quality: Sequence[Quality]
+) -> Iterator[str]:
+    yield from (*study.test.space.template.notes, *study.test.space.coverage.notes)
+    counts = Counter(row.verdict.status for row in quality)
+    if counts["failed"]:
+        yield f"Participants who failed: {counts['failed']} of {len(quality)}."
+    if counts["check"]:
+        yield f"Participants whose reports need a look: {counts['check']} of {len(quality)}."
+    made = [scan.generated for each in participants for scan in each.scans if scan.generated]
+    if any(each.model == "pretrained" for each in made):
+        yield PRETRAINED
+    scores = mean_scores(study.accuracies)
+    if scores and (best := min(scores.values(), key=lambda x: x.distance)).method != "generated":
+        yield f"A baseline ({best.method}) is nearer to the reference than the generated ODFs are."

@@ -1,0 +1,211 @@
+"""The methods of a run, in words, from the sidecars and model cards of what it made."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from bids_odfglow import __version__
+from bids_odfglow.diffusion.correction.results import SUSCEPTIBILITY
+from bids_odfglow.io.group_results import GroupResult
+from bids_odfglow.io.models import read_card
+from bids_odfglow.io.records import Generated
+from bids_odfglow.io.text import read_json
+from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
+from bids_odfglow.reports.references import REFERENCES, Reference
+from bids_odfglow.reports.verdicts import SLOPPY
+
+_MEASURES = {
+    "reference": "the reference ODF",
+    "generated": "the generated ODF",
+    "analytic": "the tensor's own ODF",
+    "tensor": "the tensor",
+    "fa": "FA",
+}
+
+
+@dataclass(frozen=True)
+class Methods:
+    paragraphs: tuple[str, ...]
+
+    @property
+    def references(self) -> dict[str, Reference]:
+        text = " ".join(self.paragraphs)
+        return {key: work for key, work in REFERENCES.items() if work.cited in text}
+
+    def markdown(self) -> str:
+        works = "\n".join(f"- {_escaped(str(work))}" for work in self.references.values())
+        parts = ["# Methods", *map(_escaped, self.paragraphs), "## References", works]
+        return "\n\n".join(parts) + "\n"
+
+    def bibtex(self) -> str:
+        return "\n".join(work.bibtex(key) for key, work in self.references.items())
+
+
+def describe_methods(
+    participants: Sequence[ParticipantResults], choices: Choices, test: GroupResult | None = None
+) -> Methods:
+    """Of all scans, or of those tested. A sentence that is not true of all says of how many."""
+    scans = [scan for participant in participants for scan in participant.scans]
+    if test:
+        tested = {member.name for member in test.contrast.members}
+        scans = [scan for scan in scans if scan.name in tested]
+
+    def of_each(describe: Callable[[ScanResults], Iterable[str]]) -> str:
+        counts = Counter(sentence for scan in scans for sentence in describe(scan))
+        return " ".join(
+            f"{sentence}."
+            if count == len(scans)
+            else f"{sentence}, in {count} of {len(scans)} scans."
+            for sentence, count in counts.items()
+        )
+
+    opening = (
+        f"Diffusion MRI was processed with bids-odfglow {__version__}, which runs on Nipype "
+        f"{_cite('gorgolewski2011')}, at random seed {choices.seed}."
+    )
+    paragraphs = (
+        SLOPPY * choices.sloppy,
+        f"{opening} {of_each(lambda scan: _preprocessing(scan, choices))} {of_each(_fitting)}",
+        of_each(_generation),
+        " ".join(_registration(test)) if test else "",
+        " ".join(_testing(test)) if test else "",
+    )
+    return Methods(tuple(filter(None, paragraphs)))
+
+
+def _preprocessing(scan: ScanResults, choices: Choices) -> Iterator[str]:
+    sidecar, correction = read_json(scan.fits.scan.sidecar), scan.fits.scan.correction
+    effects = _listed(sidecar["CorrectedFor"])
+    if choices.input_type == "qsiprep":
+        yield f"Images had been preprocessed by QSIPrep {_cite('cieslak2021')}"
+    elif choices.input_type == "hcpya":
+        yield f"Images had been preprocessed by the HCP's pipelines {_cite('glasser2013')}"
+    elif correction == "fsl":
+        topup = f"topup {_cite('andersson2003')} and " * (SUSCEPTIBILITY in sidecar["CorrectedFor"])
+        eddy = f"eddy {_cite('andersson2016eddy', 'andersson2016outliers')}"
+        yield f"Images were corrected for {effects} with FSL's {topup}{eddy}"
+    elif correction == "builtin" and effects:
+        yield f"Images were corrected for {effects} with its built-in method"
+    elif effects:
+        yield f"Images were corrected only for {effects}"
+    else:
+        yield "Images were not corrected for motion, eddy currents or susceptibility"
+    computed = sidecar["BrainMask"] == "computed"
+    yield f"A brain mask was {'computed from the images' if computed else 'supplied'}"
+
+
+def _fitting(scan: ScanResults) -> Iterator[str]:
+    fits = scan.fits
+    yield f"Diffusion tensors {_cite('basser1994')} were fitted by weighted least squares"
+    if fits.reference is None:
+        yield f"The scan's weighted volumes ({fits.protocol} s/mm²) were all used"
+        return
+    yield f"A short scan ({fits.protocol} s/mm²) was drawn from the acquired volumes"
+    sidecar = read_json(fits.reference.sidecar)
+    values = sidecar["Model"]["Parameters"]
+    if "Zeta" in values:
+        model = f"3D-SHORE {_cite('merlet2013')} of radial order {values['RadialOrder']}"
+    else:
+        model = (
+            f"constant-solid-angle q-ball {_cite('aganj2010')} of order "
+            f"{values['SphericalHarmonicOrder']}"
+        )
+    whole = sidecar["Volumes"] == read_json(fits.tensor.sidecar)["Volumes"]
+    volumes = "all volumes" if whole else "the volumes that the short scan left out"
+    yield (
+        f"Reference orientation distribution functions (ODFs) were fitted to {volumes}, by "
+        f"{model} as implemented in DIPY {_cite('garyfallidis2014')}"
+    )
+
+
+def _generation(scan: ScanResults) -> Iterator[str]:
+    if scan.generated is None:
+        return
+    yield (
+        "ODFs were generated from the short scan's tensors by a two-stream manifold GLOW "
+        f"{_cite('zhen2021')}; they are predictions, not measurements"
+    )
+    yield _model(scan.generated)
+    if scan.model_file:
+        card = read_card(scan.model_file)
+        form = "the published architecture" if card.architecture.resize else "whole brains"
+        start = {None: "from scratch", "pretrained": "starting from the pretrained model"}.get(
+            card.started_from, f"starting from {card.started_from}"
+        )
+        yield (
+            f"The model {'has' if card.architecture.resize else 'works on'} {form}, and was "
+            f"trained for {card.schedule.steps} steps, {start}, to predict {card.target}"
+        )
+    if scan.accuracies:
+        yield (
+            "Accuracy is the mean geodesic distance between the square roots of generated and "
+            "reference ODFs in white matter"
+        )
+
+
+def _model(generated: Generated) -> str:
+    if generated.fold is not None:
+        return "Models were cross-fitted, so that none had seen the participant or their family"
+    if generated.model == "pretrained":
+        return "The pretrained model was used, which has seen only simulated brains"
+    return f"The model file was {generated.model}"
+
+
+def _registration(test: GroupResult) -> Iterator[str]:
+    space = test.space
+    yield (
+        "The short scans' FA and mean diffusivity were registered to a study template, by an "
+        f"affine map and log-domain demons {_cite('vercauteren2008')}."
+    )
+    if space.template.in_mni:
+        yield f"The template was aligned to MNI152 2009a {_cite('fonov2011')} by an affine map."
+    smoothing = (
+        f"smoothed by {space.smooth_fwhm:.3g} mm FWHM" if space.smooth_fwhm else "unsmoothed"
+    )
+    yield f"One warp moved every measure, with reorientation, and the fields were {smoothing}."
+
+
+def _testing(test: GroupResult) -> Iterator[str]:
+    contrast, first = test.contrast, test.tested[0]
+    members, sizes = contrast.members, Counter(member.value for member in contrast.members)
+    groups = " and ".join(f"{sizes[level]} {level}" for level in contrast.levels)
+    yield (
+        f"The effect of {contrast.column} ({groups or 'continuous'}; {len(members)} participants) "
+        f"on {_listed([_MEASURES[each.measure] for each in test.tested])} was tested in each voxel "
+        f"by a pseudo-F statistic {_cite('anderson2001')}, with "
+        + (
+            f"all {first.relabellings} distinct relabellings."
+            if first.exact
+            else f"{first.relabellings - 1} permutations."
+        )
+    )
+    if contrast.covariates:
+        yield f"The tests adjusted for {_listed(contrast.covariates)} {_cite('freedman1983')}."
+    if len({member.block for member in members}) > 1:
+        yield "Labels were permuted only among scans with the same protocol, correction and model."
+    if len({member.family for member in members}) < len(members):
+        yield f"Permutations kept the structure of families {_cite('winkler2015')}."
+    yield (
+        f"P-values were corrected for the false discovery rate {_cite('benjamini1995')}, and for "
+        "the family-wise error by the maximum statistic and by threshold-free cluster enhancement "
+        f"{_cite('smith2009')}."
+    )
+    if test.iou:
+        yield (
+            "Each measure's significant voxels were compared with the reference's by intersection "
+            "over union, beside its chance level under the same permutations."
+        )
+
+
+def _cite(*keys: str) -> str:
+    return f"({'; '.join(REFERENCES[key].cited for key in keys)})"
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _escaped(text: str) -> str:
+    """Column names and the like stay text in Markdown."""
+    return re.sub(r"[\\`*_\[\]<>&$~|@]", r"\\\g<0>", " ".join(text.split()))

@@ -1,9 +1,8 @@
-"""Nodes as jobs of a cluster's scheduler, through Nipype's batch plugins."""
+"""Nodes as Slurm jobs, through Nipype's SLURM plugin."""
 
 import logging
 import math
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from typing import Any
 
 import nipype
 from nipype import Node
-from nipype.pipeline import plugins
+from nipype.pipeline.plugins import SLURMPlugin
 
 from bids_odfglow.errors import InputError, SettingsError
 from bids_odfglow.pipeline.nodes import Stop
@@ -21,98 +20,105 @@ from bids_odfglow.pipeline.plugin import Plugin
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
 _MEMORY_MARGIN = 2
-"""A node's memory is an estimate, and the scheduler kills a job that exceeds its request."""
+"""A node's memory is an estimate, and Slurm kills a job that exceeds its request."""
 
 _log = logging.getLogger(__name__)
 
 
 def check_batch(plugin: Plugin, work: Path) -> None:
-    if plugin.name == "SLURM" and not shutil.which("sbatch"):
+    if not plugin.submits_jobs:
+        return
+    # Nipype pastes the path between quotes in Python source, and into a glob pattern.
+    if odd := sorted(set(str(work)) & set("'\\[")):
+        raise InputError(work, f"Nipype's batch scripts cannot hold a {odd[0]}; choose another -w")
+    if not shutil.which("sbatch"):
         raise SettingsError("--use-plugin: sbatch is not on PATH; run outside any container")
-    # Nipype pastes the path into shell commands and Python source as it is.
-    if plugin.submits_jobs and (odd := re.search(r"[^\w/.+=,:@-]", str(work))):
-        raise InputError(work, f"Nipype's batch scripts cannot hold {odd[0]!r}; choose another -w")
 
 
-class BatchJobs:
-    """Submits a job for each node, with the same methods as `Workers`."""
+class SlurmJobs(SLURMPlugin):  # type: ignore[misc]
+    """Nipype writes each node's batch script and reads its result.
 
-    def __init__(self, plugin: Plugin) -> None:
-        kind = _Slurm if plugin.name == "SLURM" else getattr(plugins, f"{plugin.name}Plugin")
-        self._limits, self._plugin = plugin.limits, kind(plugin_args=plugin.arguments)
-        self._plugin._config = {
-            "execution": {"job_finished_timeout": plugin.limits.job_finished_timeout}
-        }
-        self._jobs: dict[int, Node] = {}
-        # Nipype names jobs after it, and cron and containers leave it out.
-        os.environ.setdefault("LOGNAME", "odfglow")
+    Its calls to Slurm are replaced, as they miss a refusal and ask once for every job in the queue.
+    """
+
+    def __init__(self, plugin: Plugin, logs: Path) -> None:
+        super().__init__(plugin_args={"template": plugin.arguments.template})
+        self._arguments, self._logs = plugin.arguments, logs
+        self._config = {"execution": {"job_finished_timeout": self._arguments.job_finished_timeout}}
+        self._nodes: dict[int, Node] = {}
+        self._queued: set[str] = set()
+        self._refused = False
 
     @property
     def is_full(self) -> bool:
-        return len(self._jobs) >= self._limits.max_jobs
+        return self._refused or len(self._nodes) >= self._arguments.max_jobs
 
     def start(self, node: Node) -> bool:
         execution = {"create_report": "false", "remove_unnecessary_outputs": "false"}
         node.config = {"execution": dict(nipype.config._sections["execution"]) | execution}
-        node.plugin_args = {"sbatch_args": self._sbatch_args(node), "overwrite": True}
         try:
-            self._jobs[self._plugin._submit_job(node)] = node
-        except RuntimeError as error:
-            complaint = " ".join(re.findall(r"sbatch: .*", str(error))) or str(error).split("\n")[0]
-            raise SettingsError(f"--use-plugin: a job was refused: {complaint}") from error
-        return True
+            self._nodes[self._submit_job(node)] = node
+        except SettingsError:
+            if not self._nodes:
+                raise
+            # Sites limit a user's jobs, so it may be accepted when another has ended.
+            self._refused = True
+        return not self._refused
 
     def collect(self) -> list[tuple[Node, object]]:
-        pause = _FIRST_PAUSE_SECONDS
+        self._refused, pause = False, _FIRST_PAUSE_SECONDS
         while True:
             time.sleep(pause)
             pause = min(1.2 * pause, _LONGEST_PAUSE_SECONDS)
-            if isinstance(self._plugin, _Slurm):
-                self._plugin.look_at_queue()
-            reports = {number: self._plugin._get_result(number) for number in self._jobs}
-            ended = [
-                (self._jobs.pop(number), self._ending(number, report))
-                for number, report in reports.items()
-                if report
-            ]
-            if ended:
-                return ended
+            queue = _call("squeue", "--all", "--noheader", "--format=%A", f"--user={os.getuid()}")
+            if queue.returncode:
+                _log.warning("Still waiting, as Slurm does not answer: %s", queue.stderr.strip())
+                continue
+            self._queued = set(queue.stdout.split())
+            if ended := [number for number in self._nodes if not self._is_pending(number)]:
+                return [(self._nodes.pop(number), self._ending(number)) for number in ended]
 
     def close(self) -> None:
-        if self._jobs and isinstance(self._plugin, _Slurm):
-            subprocess.run(["scancel", *map(str, self._jobs)], check=False)
+        if self._nodes:
+            _call("scancel", *map(str, self._nodes))
 
-    def _sbatch_args(self, node: Node) -> str:
-        """The user's come last, where they overrule the node's."""
-        log = node.interface.receipt.out / "logs" / "slurm"
-        log.mkdir(parents=True, exist_ok=True)
-        megabytes = math.ceil(1024 * _MEMORY_MARGIN * node.mem_gb)
-        file = shlex.quote(str(log).replace("%", "%%") + "/%j.out")
-        own = f"--cpus-per-task={node.n_procs} --mem={megabytes}M -o {file} -e {file}"
-        gpu = self._limits.gpu_sbatch_args if node.is_gpu_node() else ""
-        return f"{own} {self._limits.sbatch_args} {gpu}"
+    def _is_pending(self, taskid: int) -> bool:
+        return str(taskid) in self._queued
 
-    def _ending(self, number: int, report: dict[str, Any]) -> object:
-        self._plugin._clear_task(number)
+    def _submit_batchtask(self, scriptfile: str, node: Node) -> int:
+        self._logs.mkdir(parents=True, exist_ok=True)
+        receipt, arguments = node.interface.receipt, self._arguments
+        answer = _call(
+            "sbatch",
+            "--parsable",
+            f"--job-name={receipt.step}.{receipt.owner}",
+            f"--output={str(self._logs).replace('%', '%%')}/%j.log",
+            f"--cpus-per-task={node.n_procs}",
+            f"--mem={math.ceil(1024 * _MEMORY_MARGIN * node.mem_gb)}M",
+            # The user's come last, where they overrule the node's.
+            *shlex.split(arguments.sbatch_args),
+            *shlex.split(arguments.gpu_sbatch_args if node.is_gpu_node() else ""),
+            scriptfile,
+        )
+        if answer.returncode:
+            complaint = " ".join(answer.stderr.replace("sbatch: error:", "").split())
+            raise SettingsError(f"--use-plugin: Slurm refused a job: {complaint}")
+        number = int(answer.stdout.split()[-1].partition(";")[0])
+        self._pending[number] = node.output_dir()
+        return number
+
+    def _ending(self, number: int) -> object:
+        report: dict[str, Any] = self._get_result(number)
+        self._clear_task(number)
         if not report["traceback"]:
             return report["result"].outputs.result
         if report["result"] and (stop := report["result"].runtime.get("stop")):
             return stop
         return Stop(
             f"job {number} ended without a result, most often at its limit of time or memory; "
-            "see its log"
+            f"see {self._logs / f'{number}.log'}"
         )
 
 
-class _Slurm(plugins.SLURMPlugin):  # type: ignore[misc]
-    """Asks for the whole queue at once, where Nipype asks once for each job."""
-
-    def look_at_queue(self) -> None:
-        command = ["squeue", "--all", "--noheader", "--format=%A", f"--user={os.getuid()}"]
-        answer = subprocess.run(command, capture_output=True, text=True, check=False)
-        self._queued = None if answer.returncode else answer.stdout.split()
-        if answer.returncode:
-            _log.warning("Still waiting, as Slurm does not answer: %s", answer.stderr.strip())
-
-    def _is_pending(self, taskid: int) -> bool:
-        return self._queued is None or str(taskid) in self._queued
+def _call(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,8 +1,8 @@
 """The file that --use-plugin names, as fMRIPrep takes it: YAML with `plugin` and `plugin_args`."""
 
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
@@ -10,13 +10,12 @@ from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.text import read_text
 
-_LOCAL = ("MultiProc", "LegacyMultiProc", "Linear")
-_BATCH = ("SLURM", "SGE", "PBS", "LSF")
+_NAMES = ("SLURM", "MultiProc", "LegacyMultiProc", "Linear")
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Those of `plugin_args` that are read here. Nipype's plugin is given all of them."""
+class Arguments:
+    """Those of `plugin_args` that have an effect here."""
 
     n_procs: PositiveInt | None = None
     memory_gb: PositiveFloat | None = None
@@ -25,17 +24,22 @@ class Limits:
     """How long a shared file system may take to show a finished job's result, in seconds."""
     sbatch_args: str = ""
     gpu_sbatch_args: str = "--gres=gpu:1"
+    template: str = "#!/bin/bash"
+    """The start of each batch script, or the name of a file that holds it."""
+
+    def __post_init__(self) -> None:
+        for text in (self.sbatch_args, self.gpu_sbatch_args):
+            shlex.split(text)
 
 
 @dataclass(frozen=True)
 class Plugin:
     name: str = "MultiProc"
-    arguments: dict[str, Any] = field(default_factory=dict)
-    limits: Limits = Limits()
+    arguments: Arguments = Arguments()
 
     @property
     def submits_jobs(self) -> bool:
-        return self.name in _BATCH
+        return self.name == "SLURM"
 
 
 def read_plugin(path: Path | None) -> Plugin:
@@ -49,12 +53,12 @@ def read_plugin(path: Path | None) -> Plugin:
         raise InputError(path, "names no Nipype plugin; add a line such as `plugin: SLURM`")
     if stray := sorted(map(str, choice.keys() - {"plugin", "plugin_args"})):
         raise InputError(path, f"sets {stray[0]}, which belongs, indented, under `plugin_args:`")
-    known = {name.lower(): name for name in (*_BATCH, *_LOCAL)}
+    known = {name.lower(): name for name in _NAMES}
     if (name := known.get(str(choice["plugin"]).strip().lower())) is None:
-        raise InputError(path, f"names {choice['plugin']}; use one of {', '.join(known.values())}")
+        raise InputError(path, f"names {choice['plugin']}; use one of {', '.join(_NAMES)}")
     arguments = choice.get("plugin_args") or ({"n_procs": 1} if name == "Linear" else {})
     try:
-        return Plugin(name, arguments, TypeAdapter(Limits).validate_python(arguments))
+        return Plugin(name, TypeAdapter(Arguments).validate_python(arguments))
     except ValidationError as error:
         fault = error.errors()[0]
         place = " ".join(map(str, ("plugin_args", *fault["loc"])))

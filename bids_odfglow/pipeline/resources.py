@@ -37,10 +37,10 @@ class Resources:
             processors = settings.nprocs or settings.omp_nthreads or _MOST_THREADS
             device = "cuda" if settings.device == "cuda" else "cpu"
         else:
-            processors = settings.nprocs or plugin.limits.n_procs or available_processors()
+            processors = settings.nprocs or plugin.arguments.n_procs or available_processors()
             device = choose_device(settings.device)
         threads = min(settings.omp_nthreads or _MOST_THREADS, processors)
-        chosen_gb = settings.mem_mb / 1024 if settings.mem_mb else plugin.limits.memory_gb
+        chosen_gb = settings.mem_mb / 1024 if settings.mem_mb else plugin.arguments.memory_gb
         memory_gb = chosen_gb or available_memory_gb()
         return cls(processors, threads, memory_gb, device, settings.omp_nthreads is not None)
 

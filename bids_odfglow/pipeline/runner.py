@@ -16,7 +16,7 @@ from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.files import replacing, write_text
 from bids_odfglow.io.jobs import Job, job_in
 from bids_odfglow.io.records import Failure
-from bids_odfglow.pipeline.batch import BatchJobs
+from bids_odfglow.pipeline.batch import SlurmJobs
 from bids_odfglow.pipeline.nodes import Context, Step, Stop
 from bids_odfglow.pipeline.plugin import read_plugin
 from bids_odfglow.pipeline.schedule import Pool, run_steps
@@ -91,7 +91,8 @@ class Runner:
 def running(settings: Settings, context: Context) -> Iterator[Runner]:
     """A runner whose nodes work in a folder that no other job uses."""
     plugin = read_plugin(settings.use_plugin)
-    pool: Pool = BatchJobs(plugin) if plugin.submits_jobs else Workers(context.resources)
+    logs = context.out / "logs" / "slurm"
+    pool: Pool = SlurmJobs(plugin, logs) if plugin.submits_jobs else Workers(context.resources)
     # The processors are the workers', so this process keeps to one thread.
     with job_in(context.out, context.work) as job, threadpool_limits(1):
         try:

@@ -11,6 +11,7 @@ from graphlib import TopologicalSorter
 from typing import Any, Protocol
 
 from nipype import Node, Workflow
+from nipype.pipeline.engine.utils import evaluate_connect_function
 
 from bids_odfglow.io.jobs import Job
 from bids_odfglow.pipeline.nodes import Step, Stop
@@ -44,7 +45,8 @@ def run_steps(workflow: Workflow, pool: Pool, job: Job) -> Iterator[tuple[Node, 
 
     def pass_on(node: Node, outputs: dict[str, Any]) -> None:
         for _, target, connections in graph.out_edges(node, data="connect"):
-            target.inputs.trait_set(**{field: outputs[source] for source, field in connections})
+            for source, field in connections:
+                setattr(target.inputs, field, _connected(outputs, source))
         order.done(node)
 
     while (ready := order.get_ready()) or waiting or running:
@@ -64,6 +66,14 @@ def run_steps(workflow: Workflow, pool: Pool, job: Job) -> Iterator[tuple[Node, 
             if not isinstance(ending, Stop):
                 pass_on(node, {"result": ending})
             yield node, ending
+
+
+def _connected(outputs: dict[str, Any], source: str | tuple[str, str, Any]) -> Any:
+    """An output, passed through the connection's function if it has one."""
+    if isinstance(source, str):
+        return outputs[source]
+    name, function, arguments = source
+    return evaluate_connect_function(function, arguments, outputs[name])
 
 
 def _recalled(step: Step) -> object:

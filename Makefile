@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
 
 .PHONY: install demo test test-cluster lint bench
 

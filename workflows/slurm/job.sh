@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# One array task of submit.sh: job.sh STAGE LIST DONE COMMAND...
+# It runs the command on its own line of LIST, and notes each success in the folder DONE.
+set -u
+stage=$1 list=$2 done=$3
+shift 3
+read -ra items < <(sed -n "$((SLURM_ARRAY_TASK_ID + 1))p" "$list")
+
+case $stage in
+fit | generate) set -- "$@" --participant-label "${items[@]}" ;;
+train) set -- "$@" --fold "${items[0]}" ;;
+esac
+
+# A container is not shown the job's variables.
+set -- "$@" --nprocs "$SLURM_CPUS_PER_TASK"
+if ((${SLURM_MEM_PER_NODE:-0})); then set -- "$@" --mem "$SLURM_MEM_PER_NODE"; fi
+export APPTAINERENV_CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-}
+export SINGULARITYENV_CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-}
+
+# At the time limit every process gets SIGTERM. Slurm kills the rest as soon as this script ends,
+# so it stays until the checkpoint is saved.
+trap : TERM
+summary=$("$@")
+status=$?
+echo "$summary"
+
+if ((status == 0)); then
+    for item in "${items[@]}"; do touch "$done/$stage-$item"; done
+elif [[ $stage == train ]] && grep -q '^Model: ' <<<"$summary"; then
+    # Some participants failed, but the model was trained on the others, so the study goes on.
+    exit 0
+fi
+exit "$status"

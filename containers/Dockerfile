@@ -1,0 +1,18 @@
+# From the top of a checkout:
+#
+#   docker build --file containers/Dockerfile --tag bids-odfglow .
+#
+# --build-arg ACCEPT_FSL_LICENCE=yes adds FSL's eddy and topup. FSL is free for non-commercial use
+# only: read https://fsl.fmrib.ox.ac.uk/fsl/docs/license.html first, and do not publish the image.
+# --build-arg TORCH=cpu leaves CUDA out.
+
+ARG BASE=debian:12.11-slim
+FROM ${BASE}
+
+ARG TORCH=cuda
+ARG ACCEPT_FSL_LICENCE=no
+COPY . /opt/checkout
+RUN /opt/checkout/containers/install.sh && rm -r /opt/checkout
+
+ENV PATH=/opt/odfglow/bin:$PATH FSLDIR=/opt/fsl LC_ALL=C.UTF-8
+ENTRYPOINT ["bids-odfglow"]

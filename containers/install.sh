@@ -1,0 +1,70 @@
+#!/bin/sh
+# Installs this checkout in /opt/odfglow, as root on a bare Debian 12. Both image recipes call it.
+#
+#   TORCH=cuda|cpu         the build of torch; cpu is several gigabytes smaller
+#   TORCH_INDEX=URL        where the CPU build comes from, if not from PyTorch's own index
+#   ACCEPT_FSL_LICENCE=yes adds FSL's eddy and topup, which are free for non-commercial use only:
+#                          https://fsl.fmrib.ox.ac.uk/fsl/docs/license.html
+#
+# apt and pip take mirrors, proxies and certificates from their usual settings.
+set -eu
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+prefix=/opt/odfglow
+: "${TORCH:=cuda}" "${ACCEPT_FSL_LICENCE:=no}"
+: "${TORCH_INDEX:=https://download.pytorch.org/whl/cpu}"
+
+case "$TORCH $ACCEPT_FSL_LICENCE" in
+"cuda yes" | "cuda no" | "cpu yes" | "cpu no") ;;
+*)
+    echo "error: TORCH must be cuda or cpu, and ACCEPT_FSL_LICENCE yes or no" >&2
+    exit 2
+    ;;
+esac
+
+apt_install() {
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet --no-install-recommends "$@"
+}
+
+pip_install() {
+    "$prefix/bin/pip" install --no-cache-dir --constraint "$checkout/constraints.txt" "$@"
+}
+
+install_fsl() {
+    apt_install curl
+    mamba=$(mktemp -d)
+    curl --fail --silent --show-error --location --output "$mamba/micromamba" \
+        https://github.com/mamba-org/micromamba-releases/releases/download/2.3.2-0/micromamba-linux-64
+    chmod +x "$mamba/micromamba"
+    set -- fsl-eddy=2602.0 fsl-topup=2203.5
+    if [ "$TORCH" = cuda ]; then set -- "$@" fsl-eddy-cuda=2602.0; fi
+    # FSL's packages link their programs into FSLDIR as they are installed.
+    FSLDIR=/opt/fsl "$mamba/micromamba" create --yes --root-prefix "$mamba/root" --prefix /opt/fsl \
+        --channel https://fsl.fmrib.ox.ac.uk/fsldownloads/fslconda/public/ --channel conda-forge "$@"
+    rm -r "$mamba"
+    ls /opt/fsl/bin/topup /opt/fsl/bin/eddy_cpu
+}
+
+apt-get update --quiet
+apt_install ca-certificates python3 python3-venv
+python3 -m venv "$prefix"
+if [ "$TORCH" = cpu ]; then pip_install --no-deps --index-url "$TORCH_INDEX" torch; fi
+pip_install "$checkout"
+if [ "$ACCEPT_FSL_LICENCE" = yes ]; then install_fsl; fi
+apt-get clean
+rm -rf /var/lib/apt/lists/*
+
+# A missing piece should fail the build, and not a job a week later.
+cd /
+test -x "$prefix/bin/bids-validator-deno"
+"$prefix/bin/python" - "$TORCH" <<'PYTHON'
+import sys
+
+import torch
+
+from bids_odfglow.io.models import PRETRAINED, load_model
+
+load_model(PRETRAINED)
+if bool(torch.version.cuda) != (sys.argv[1] == "cuda"):
+    sys.exit(f"error: TORCH={sys.argv[1]}, but pip installed torch {torch.__version__}")
+PYTHON

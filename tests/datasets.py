@@ -37,6 +37,10 @@ class Acquired:
         tables = self.bvals[volumes], self.directions[volumes]
         return Acquired(self.signal[..., volumes], self.affine, *tables)
 
+    def slab(self, slices):
+        affine = self.affine @ nib.affines.from_matvec(np.eye(3), [0, 0, slices[0]])
+        return replace(self, signal=self.signal[:, :, slices], affine=affine)
+
     def stored_as(self, codes):
         change = nib.orientations.ornt_transform(
             nib.io_orientation(self.affine), nib.orientations.axcodes2ornt(codes)

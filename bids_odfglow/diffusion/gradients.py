@@ -13,6 +13,8 @@ LONG_SCAN_DIRECTIONS = 45
 SAME_DIRECTION_DEGREES = 5.0
 SHELL_GAP = 100.0
 """Sorted b-values further apart than this, in s/mm^2, lie on different shells."""
+SHELL_WIDTH = 200.0
+"""Nor does a shell span more than this or a tenth of its b-value, however small the steps."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +51,16 @@ class GradientTable:
     def shells(self) -> list[Indices]:
         """The weighted volumes of each shell, from the lowest b-value up."""
         volumes = np.flatnonzero(self.weighted)
-        volumes = volumes[np.argsort(self.bvals[volumes], kind="stable")]
-        starts = np.flatnonzero(np.diff(self.bvals[volumes]) > SHELL_GAP) + 1
-        return [np.sort(shell) for shell in np.split(volumes, starts) if len(shell)]
+        shells: list[list[int]] = []
+        lowest = previous = -np.inf
+        for volume in volumes[np.argsort(self.bvals[volumes], kind="stable")]:
+            bval = self.bvals[volume]
+            if bval - previous > SHELL_GAP or bval - lowest > max(SHELL_WIDTH, bval / 10):
+                shells.append([])
+                lowest = bval
+            shells[-1].append(volume)
+            previous = bval
+        return [np.sort(shell) for shell in shells]
 
     def direction_count(self) -> int:
         """The distinct directions of each shell, added up. Opposite ones are the same."""

@@ -15,7 +15,14 @@ from bids_odfglow.io.images import read_header
 from bids_odfglow.io.index import Index
 from bids_odfglow.io.joining import TENSOR_DIRECTIONS, Acquisition, assemble_scans, names_runs
 from bids_odfglow.io.masks import MaskFolder, best_mask
-from bids_odfglow.io.names import BidsFile, children, files_in, inherited, session_folders
+from bids_odfglow.io.names import (
+    IMAGE_EXTENSIONS,
+    BidsFile,
+    children,
+    files_in,
+    inherited,
+    session_folders,
+)
 from bids_odfglow.io.records import Run, Scan, ScanName
 from bids_odfglow.io.sidecars import Metadata
 from bids_odfglow.io.text import existing, read_json
@@ -74,7 +81,12 @@ class RawDataset(Dataset):
             yield from self._session(name, folder, [*files, *files_in(folder / "dwi")])
 
     def _session(self, name: ScanName, folder: Path, files: list[BidsFile]) -> Iterator[Scan]:
-        runs = [self._acquisition(image, files) for image in self._images(files, "dwi", "dwi")]
+        images = self._images(files, "dwi", "dwi")
+        for image in images:
+            # Participants' folders are often copied without the description that names the maker.
+            if _is_qsipreps(image) and inherited(image, ".b", files):
+                raise InputError(image.path, "is QSIPrep's output; add --input-type qsiprep")
+        runs = [self._acquisition(image, files) for image in images]
         if not runs:
             return
         files = [*files, *files_in(folder / "fmap")]
@@ -145,12 +157,8 @@ class QsiprepDataset(RawDataset):
     """QSIPrep's corrected images, in the participant's own space."""
 
     def _session(self, name: ScanName, folder: Path, files: list[BidsFile]) -> Iterator[Scan]:
-        runs = [
-            self._acquisition(image, files)
-            for image in self._images(files, "dwi", "dwi")
-            if image.entities.get("desc") == "preproc"
-            and image.entities.get("space", "ACPC") in ("ACPC", "T1w")
-        ]
+        images = self._images(files, "dwi", "dwi")
+        runs = [self._acquisition(image, files) for image in images if _is_qsipreps(image)]
         for scan in assemble_scans(name, runs, [], self._b0_threshold) if runs else []:
             first = next(run for run in runs if run.run == scan.runs[0])
             confounds = [
@@ -180,7 +188,11 @@ class HcpDataset(Dataset):
 
     def _find(self, participant: str) -> Iterator[Scan]:
         folder = self.root / participant / "T1w" / "Diffusion"
-        held = {_stem(path): path for path in children(folder)}
+        held = {
+            _stem(path): path
+            for path in children(folder)
+            if path.name.removeprefix(_stem(path)) in IMAGE_EXTENSIONS
+        }
         if "data" not in held:
             return
         image, mask = held["data"], held.get("nodif_brain_mask")
@@ -219,6 +231,12 @@ def _made_by_qsiprep(root: Path) -> bool:
     description = read_json(path) if path.is_file() else {}
     makers = [description.get(key) for key in ("GeneratedBy", "PipelineDescription")]
     return "qsiprep" in str(makers).lower()
+
+
+def _is_qsipreps(image: BidsFile) -> bool:
+    """Whether an image is named as QSIPrep names its result in the participant's own space."""
+    entities = image.entities
+    return entities.get("desc") == "preproc" and entities.get("space", "ACPC") in ("ACPC", "T1w")
 
 
 def _metadata(image: BidsFile, files: Sequence[BidsFile]) -> Metadata:

@@ -17,9 +17,11 @@ TENSOR_DIRECTIONS = 6
 VOXEL_TOLERANCE = 0.02
 ECHO_TOLERANCE = 0.05
 """Echo times this close change the contrast between white and grey matter by about 1%."""
+SHARED_SLAB = 0.6
+"""A scan keeps only what all its runs cover, so a run must share this much of the slab."""
 
-_NAME_PARTS_OF_A_SCAN = ("acq", "dir", "run", "chunk", "part")
-"""Runs that differ in any other entity, such as `rec`, are versions of the same measurements."""
+_NAME_PARTS_OF_A_SCAN = ("acq", "dir", "run", "part")
+"""Others mark versions of the same measurements (`rec`), or parts of the head (`chunk`)."""
 _NOT_IN_NAMES = ("sub", "ses", "part", "desc")
 
 
@@ -97,6 +99,8 @@ def _apart(main: Acquisition, run: Acquisition) -> str | None:
             return f"its {key} label differs"
     if not _same_voxels(main, run):
         return "its voxel size differs"
+    if not _same_slab(main, run):
+        return "it covers another part of the head"
     parts = [each.metadata.labels("MultipartID") for each in (main, run)]
     if all(parts):
         return None if parts[0] == parts[1] else "its MultipartID differs"
@@ -110,6 +114,16 @@ def _same_voxels(first: Acquisition, second: Acquisition) -> bool:
     return np.allclose(first.voxel_size, second.voxel_size, rtol=VOXEL_TOLERANCE)
 
 
+def _same_slab(first: Acquisition, second: Acquisition) -> bool:
+    """Whether, by their headers, two runs overlap across the first one's thinnest extent."""
+    headers = first.header, second.header
+    extents = np.array([np.linalg.norm(h.affine[:3, :3], axis=0) * h.shape for h in headers])
+    centres = [h.affine[:3] @ [*(np.array(h.shape) - 1) / 2, 1] for h in headers]
+    across = voxel_axes(first.header.affine)[:, extents[0].argmin()]
+    thickness, offset = extents.min(1), abs((centres[0] - centres[1]) @ across)
+    return bool(min(*thickness, thickness.mean() - offset) >= SHARED_SLAB * thickness.max())
+
+
 def _stands_alone(group: Sequence[Acquisition], main: Acquisition) -> bool:
     table = GradientTable.joined([run.table for run in group])
     enough = table.b0.any() and table.direction_count() >= TENSOR_DIRECTIONS
@@ -119,7 +133,7 @@ def _stands_alone(group: Sequence[Acquisition], main: Acquisition) -> bool:
 def _joins(run: Acquisition, group: Sequence[Acquisition]) -> bool:
     """Whether a run adds to the fit, and not just a few volumes that are distorted otherwise."""
     main = group[0]
-    if run.run.bval is None:
+    if run.run.bval is None or not len(run.table):
         return False
     if not _is_short(run, main) or any(
         not _is_short(other, main) and not _is_turned(run, other) for other in group
@@ -159,7 +173,9 @@ def names_runs(fieldmap: Metadata, runs: Sequence[Acquisition]) -> bool | None:
 
 
 def _serves(run: Acquisition, joined: Sequence[Acquisition]) -> bool:
-    return bool(run.table.b0.any()) and any(run.opposes(other) for other in joined)
+    return bool(run.table.b0.any()) and any(
+        run.opposes(other) and _same_slab(other, run) for other in joined
+    )
 
 
 def _names(session: ScanName, scans: Sequence[Sequence[Acquisition]]) -> list[ScanName]:
@@ -184,6 +200,10 @@ def _runs(acquisitions: Sequence[Acquisition]) -> tuple[Run, ...]:
 
 
 def _unused(run: Acquisition, main: Acquisition) -> str:
+    if not len(run.table):
+        return f"{run.run.image.name} was not used: like a trace image, it has no directions."
+    if not _same_slab(main, run):
+        return f"{run.run.image.name} was not used: it covers another part of the head."
     if run.run.bval is None and "/dwi/" in run.run.source:
         unfit = "it has no .bval and .bvec"
     else:

@@ -56,11 +56,12 @@ class Metadata:
         if not key:
             return PhaseEncoding(readout_seconds=self._readout_seconds())
         value, path = self.fields[key]
-        match = re.fullmatch(r"([ijkxyz])([-+]?)", str(value).strip().lower())
+        # Older versions of dcm2niix write j? where they know the axis alone.
+        match = re.fullmatch(r"([ijkxyz])([-+?]?)", str(value).strip().lower())
         if match is None:
             raise InputError(path, f"{key} must be i, j, k, i-, j- or k-, not {value!r}")
         sign: Literal[-1, 1] = -1 if match[2] == "-" else 1
-        polarity = sign if key == "PhaseEncodingDirection" else None
+        polarity = sign if key == "PhaseEncodingDirection" and match[2] != "?" else None
         return PhaseEncoding("ijkxyz".index(match[1]) % 3, polarity, self._readout_seconds())
 
     def _readout_seconds(self) -> float | None:

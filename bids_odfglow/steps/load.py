@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bids_odfglow.diffusion.correction import join_runs
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.storage import Reordering
@@ -47,7 +48,8 @@ def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
     opposed = [_b0s(_read_run(run, b0_threshold, like, notes), run, notes) for run in scan.opposed]
     hashes = tuple(voxel_hash(series) for series in runs)
     if len(runs) + len(opposed) > 1:
-        _match_intensities([*runs, *opposed], [*scan.runs, *scan.opposed], notes)
+        with blaming(first.image):
+            _match_intensities([*runs, *opposed], [*scan.runs, *scan.opposed], notes)
     return Loaded(tuple(runs), tuple(opposed), hashes, tuple(notes))
 
 
@@ -110,22 +112,34 @@ def _b0s(series: Series, run: Run, notes: list[str]) -> Series:
 
 def _match_intensities(series: list[Series], runs: list[Run], notes: list[str]) -> None:
     """Undo, in place, the gain that a scanner sets anew for each run."""
-    levels = [_head_level(each) for each in series]
-    target = next(filter(None, levels))
-    for each, run, level in zip(series, runs, levels, strict=True):
-        if level is None:
+    target = next(each for each in series if each.table.b0.any())
+    for each, run in zip(series, runs, strict=True):
+        scale = 1.0 if each is target else _scale_onto(target, each)
+        if scale is None:
             notes.append(f"{run.image.name} has no b0 to compare, so its intensity was kept.")
-        elif not math.isclose(level, target, rel_tol=_SAME_SCALE):
-            each.signal.mul_(target / level)
-            notes.append(f"{run.image.name} was scaled by {target / level:.3g} to match in b0.")
+        elif not math.isclose(scale, 1, rel_tol=_SAME_SCALE):
+            each.signal.mul_(scale)
+            notes.append(f"{run.image.name} was scaled by {scale:.3g} to match in b0.")
 
 
-def _head_level(series: Series) -> float | None:
-    """The median of the mean b0 over the head, wherever in the image that lies."""
+def _scale_onto(target: Series, series: Series) -> float | None:
+    """The ratio of two runs' b0s, summed over as much of the head as both cover.
+
+    Distortion moves signal and keeps its sum. The runs are aligned first, as brightness varies
+    through the head.
+    """
     if not series.table.b0.any():
         return None
-    b0 = series.signal[..., torch.from_numpy(series.table.b0)].mean(-1)
-    return float(b0[b0 >= b0[b0 >= b0.mean()].median() / 2].median())
+    joined = join_runs([_mean_b0(target), _mean_b0(series)], torch.device("cpu")).series.signal
+    shared = joined[(joined > 0).all(-1)]
+    head = shared[(shared >= shared.mean(0) / 2).any(-1)].double().sum(0)
+    return float(head[0] / head[1]) if head.all() else None
+
+
+def _mean_b0(series: Series) -> Series:
+    b0s = series.table.b0
+    mean = series.signal[..., torch.from_numpy(b0s)].mean(-1, keepdim=True)
+    return replace(series, signal=mean, table=series.table[b0s][:1])
 
 
 def voxel_hash(series: Series) -> str:

@@ -57,6 +57,29 @@ def test_shells_are_joined_only_if_acquired_alike(tmp_path, run, first, second, 
     assert all(reason in scan.notes[0] if reason else not scan.notes for scan in scans)
 
 
+@pytest.mark.parametrize(
+    ("slices", "joined"), [(range(8, 18), True), (range(12, 15), False), (range(0, 10), False)]
+)
+def test_a_run_of_another_part_of_the_head_costs_the_scan_no_voxels(tmp_path, slices, joined):
+    main, other = phantom().slab(range(7, 18)), phantom().slab(slices)
+    add(tmp_path, main, "run-1_dwi", AP)
+    add(tmp_path, other.stored_as("PSR"), "run-2_dwi")
+    add(tmp_path, other[[0]], "dir-PA_epi", PA)
+    first, *others = scans_of(tmp_path)
+    assert (len(first.runs), len(first.opposed), len(others)) == (
+        (2, 1, 0) if joined else (1, 0, 1)
+    )
+    assert sum("another part of the head" in note for note in first.notes) == (0 if joined else 2)
+
+
+def test_a_trace_image_in_a_file_of_its_own_is_reported_as_unused(tmp_path, run):
+    add(tmp_path, run, "dwi", AP)
+    add(tmp_path, replace(run[[1]], directions=0 * run.directions[:1]), "acq-trace_dwi", AP)
+    (scan,) = scans_of(tmp_path)
+    assert middles(scan.runs) == ["dwi"]
+    assert "acq-trace_dwi.nii.gz was not used: like a trace image" in scan.notes[0]
+
+
 def test_reconstructions_of_one_acquisition_are_not_joined(tmp_path, run):
     add(tmp_path, run, "dwi")
     add(tmp_path, run, "rec-norm_dwi")
@@ -158,6 +181,7 @@ def test_the_nearest_inherited_file_wins(tmp_path, run):
     ("sidecar", "expected"),
     [
         ({"PhaseEncodingAxis": "j", "EstimatedTotalReadoutTime": 0.02}, PhaseEncoding(1)),
+        ({"PhaseEncodingDirection": "j?"}, PhaseEncoding(1)),
         ({"PhaseEncodingDirection": "k-", "TotalReadoutTime": "n/a"}, PhaseEncoding(2, -1)),
         ({"EffectiveEchoSpacing": 2**-11, "ReconMatrixPE": 65}, PhaseEncoding(None, None, 2**-5)),
     ],
@@ -306,6 +330,22 @@ def test_another_pipelines_derivatives_are_read_as_bids(tmp_path, run, maker):
     description = json.dumps({"DatasetType": "derivative", **maker})
     (tmp_path / "dataset_description.json").write_text(description)
     assert str(scans_of(tmp_path)[0].name) == "sub-01"
+
+
+def test_qsipreps_images_are_known_without_their_description(tmp_path, run):
+    add(tmp_path, run, "space-ACPC_desc-preproc_dwi").with_suffix(".b").touch()
+    with pytest.raises(InputError, match="add --input-type qsiprep"):
+        scans_of(tmp_path)
+
+
+def test_other_files_in_an_hcp_folder_are_ignored(tmp_path, run):
+    stem = run.write(tmp_path, "01/T1w/Diffusion/data")
+    for name in ("bval", "bvec"):
+        stem.with_suffix(f".{name}").rename(stem.with_name(f"{name}s"))
+    for name in ("data.nii.gz.md5", "data.src.gz", "nodif_brain_mask.mif"):
+        stem.with_name(name).touch()
+    (scan,) = scans_of(tmp_path, input_type="hcpya")
+    assert (scan.runs[0].image.name, scan.mask) == ("data.nii.gz", None)
 
 
 def test_a_dataset_of_another_type_names_the_flag(tmp_path, run):

@@ -135,6 +135,15 @@ def test_scattered_b_values_keep_their_shells_and_their_values(folder):
 
 
 @pytest.mark.parametrize(
+    ("bvals", "sizes"),
+    [([200, 300, 400, 500, 600, 700], [3, 3]), ([9800, 9900, 10000, 10100, 10200], [5])],
+)
+def test_small_steps_do_not_chain_unlike_b_values_into_one_shell(bvals, sizes):
+    table = GradientTable(np.array(bvals, float), np.tile([1.0, 0, 0], (len(bvals), 1)))
+    assert [len(shell) for shell in table.shells()] == sizes
+
+
+@pytest.mark.parametrize(
     ("bval", "bvec", "message"),
     [
         (BVAL, "0 1 0 0.3\n0 0 0.71 0\n0 0 0 0.4", r"a.bvec: .* 0.5, 0.71, 1.0, .*squared length"),

@@ -126,6 +126,21 @@ def test_split_shells_are_joined_whatever_their_gain_and_storage(root, clean):
     assert "scaled by 0.4" in scan.notes[0]
 
 
+@pytest.mark.parametrize("label", ["AP", "PA"])
+def test_gain_is_not_mistaken_for_coverage_or_distortion(root, data, label):
+    source, folder = data / "clinical/sub-xa30/dwi", root / "sub-xa30/dwi"
+    folder.mkdir(parents=True)
+    for run, (direction, start, gain) in enumerate([("AP", 0, 1), (label, 12, 0.5)]):
+        for end in ("bval", "bvec", "json"):
+            name = f"sub-xa30_run-{run}_dwi.{end}"
+            shutil.copyfile(source / f"sub-xa30_dir-{direction}_dwi.{end}", folder / name)
+        image = nib.load(source / f"sub-xa30_dir-{direction}_dwi.nii.gz").slicer[:, :, start:]
+        acquired = image.get_fdata(dtype=np.float32)
+        nib.save(nib.Nifti1Image(gain * acquired, image.affine), folder / f"{name[:-5]}.nii")
+    second = load_scan(scans_of(root, "xa30")[0], 50).runs[1]
+    assert second.signal.sum() == pytest.approx(acquired.sum(), rel=0.015)
+
+
 def test_an_opposed_run_arrives_as_b0s_in_the_first_runs_order(root):
     phantom().write(root, sidecar=AP)
     opposed = phantom()[[0, 1, 13]].stored_as("PSR")

@@ -65,6 +65,11 @@ def test_motion_and_eddy_currents_are_found_to_a_quarter_of_a_voxel(protocol, de
     assert not found.outlier_slices.any()
 
 
+def test_b_values_in_small_steps_are_not_taken_for_motion():
+    scan = noisy(phantom(",".join(["1x0", *(f"1x{b}" for b in range(100, 2600, 90))]), 6.0)[0])
+    assert np.nanmax(correct([scan], [], CPU).confounds.framewise_displacement) < 6.0 / 4
+
+
 def test_eddy_currents_are_not_reported_as_motion():
     clean, brain = phantom("2x0,20x3000", 4.0, seed=7)
     truth = draw_truth(clean.table, mm=0, degrees=0, eddy=0.05)

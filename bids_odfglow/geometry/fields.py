@@ -2,7 +2,7 @@
 
 A field is a mask (x, y, z) and the points (voxels, size) of its voxels, in the order of
 `image[mask]`. Each result is the weighted Frechet mean of points within the mask, so it stays on
-the manifold and owes nothing to the background.
+the manifold and owes nothing to the background. A point that is not finite counts as background.
 """
 
 import math
@@ -16,6 +16,7 @@ from bids_odfglow.errors import DataError
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.means import frechet_mean
 from bids_odfglow.geometry.spd import SPD
+from bids_odfglow.geometry.sphere import Sphere
 
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 TRUNCATION = 2.5
@@ -31,6 +32,7 @@ def interpolate(manifold: Manifold, points: Tensor, mask: Tensor, positions: Ten
 
     A position with no corner in the mask gives NaN.
     """
+    points, mask, _ = _finite(points, mask)
     rows = _rows(mask, (1, 1, 1), (1, 1, 1))
     corners = _box((2, 2, 2), mask.device)
     last = torch.tensor(rows.shape, device=mask.device) - 1
@@ -64,6 +66,10 @@ def convolve(manifold: Manifold, points: Tensor, mask: Tensor, kernel: Tensor) -
     """
     if kernel.ndim != 3 or not all(side % 2 for side in kernel.shape) or (kernel < 0).any():
         raise DataError("a kernel needs three odd sides and no negative weight")
+    convolved = torch.full_like(points, torch.nan)
+    points, mask, places = _finite(points, mask)
+    # On a sphere a step leaves a hundredth of the error, so one from this near is the last.
+    near = torch.finfo(points.dtype).eps ** (1 / 3) if isinstance(manifold, Sphere) else 0.0
     reach = [side // 2 for side in kernel.shape]
     rows = _rows(mask, reach, [r + _TILE for r in reach])
     margin = torch.tensor(reach, device=mask.device)
@@ -73,22 +79,29 @@ def convolve(manifold: Manifold, points: Tensor, mask: Tensor, kernel: Tensor) -
     kernel = pad(kernel, [_TILE - 1] * 6)[(offsets + margin + _TILE - 1).unbind(-1)]
 
     occupied = max_pool3d(pad(mask[None].float(), [0, _TILE - 1] * 3), _TILE)[0]
-    convolved = torch.empty_like(points)
     for origins in (_TILE * occupied.nonzero()).split(_block_size(kernel.numel(), points)):
         targets = rows[(origins[:, None] + tile).unbind(-1)]
         neighbours = rows[(origins[:, None] + window).unbind(-1)][:, None]
         present = targets >= 0
         # Tile voxels outside the mask are dropped below, but must not breed NaN gradients.
         weights = (kernel * (neighbours >= 0).to(kernel)).add_((~present[..., None]).to(kernel))
-        means = _mean(manifold, _gather(points, neighbours), weights)
-        convolved[targets[present]] = means[present]
+        means = _mean(manifold, _gather(points, neighbours), weights, near)
+        convolved[places[targets[present]]] = means[present]
     return convolved
 
 
-def _mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
+def _finite(points: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The field's finite points, their mask and their rows. No weight of 0 would cancel a NaN."""
+    finite = points.detach().sum(1).isfinite()
+    if finite.all() or not finite.any():
+        return points, mask, torch.arange(len(points), device=points.device)
+    return points[finite], mask.masked_scatter(mask, finite), finite.nonzero()[:, 0]
+
+
+def _mean(manifold: Manifold, points: Tensor, weights: Tensor, tolerance: float = 0.0) -> Tensor:
     # Tensors start from their linear mean, which is a step further off.
     steps = _STEPS + isinstance(manifold, SPD)
-    return frechet_mean(manifold, points, weights, iterations=steps, tolerance=0.0)
+    return frechet_mean(manifold, points, weights, iterations=steps, tolerance=tolerance)
 
 
 def _gather(points: Tensor, rows: Tensor) -> Tensor:
@@ -107,4 +120,4 @@ def _box(shape: Sequence[int], device: torch.device) -> Tensor:
 
 def _block_size(values_each: int, like: Tensor) -> int:
     """As many items as stay in a CPU's cache, or fill a GPU."""
-    return max(1, (2**26 if like.is_cuda else 2**18) // values_each)
+    return max(1, (2**26 if like.is_cuda else 2**17) // values_each)

@@ -58,8 +58,21 @@ def test_smoothed_odfs_are_valid_and_are_the_frechet_means_of_their_neighbours(d
     weights = 0.5 ** offsets.square().sum(-1) * (offsets.abs() <= 2).all(-1)
     expected = frechet_mean(ROOT_SPHERE, roots.double(), weights.double())
     smoothed = smooth(ROOT_SPHERE, roots.to(device), mask.to(device), [2, 2, 2]).cpu()
-    assert ROOT_SPHERE.distance(smoothed.double(), expected).max() < 2e-5
+    assert ROOT_SPHERE.distance(smoothed.double(), expected).max() < 5e-5
     assert sample(smoothed).min() > 0
+
+
+@pytest.mark.parametrize("row", [0, 17])
+def test_a_point_that_is_not_finite_counts_as_background(row):
+    mask = torch.ones(4, 4, 3, dtype=torch.bool)
+    roots = root_of_amplitudes(amplitudes_of_tensor(fibres(mask.sum())))
+    roots[row], others = torch.nan, torch.arange(len(roots)) != row
+    damaged, clean = (roots, mask), (roots[others], others.view(mask.shape))
+    smoothed = smooth(ROOT_SPHERE, *damaged, [2, 2, 2])
+    assert smoothed[row].isnan().all()
+    assert_close(smoothed[others], smooth(ROOT_SPHERE, *clean, [2, 2, 2]))
+    positions = mask.nonzero() + 0.3
+    assert_close(*(interpolate(ROOT_SPHERE, *field, positions) for field in (damaged, clean)))
 
 
 def test_smoothing_does_not_swell_tensors():

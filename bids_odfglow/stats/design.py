@@ -22,6 +22,10 @@ MOST_PERMUTATIONS = 100_000
 _LEAST_GROUP = 2
 _LEAST_UNEXPLAINED = 0.01
 _ROUNDING = 1e-9
+_FIXED = (
+    "no relabelling changes the groups, as too few participants share a block "
+    "or belong to families of the same size and kind"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +122,9 @@ def make_design(
     classes = family_classes(
         blocks, range(n) if families is None else families, [0] * n if kinds is None else kinds
     )
+    # A covariate can tell participants apart, and so give many relabellings that test nothing.
+    if all_orders(classes, np.unique(values, return_inverse=True)[1], 1) is not None:
+        raise DataError(_FIXED)
     return Design(means, adjusting, remainder / spread, spread, labels.ravel(), classes)
 
 
@@ -133,10 +140,7 @@ def relabel(design: Design, permutations: int, seed: int = 0) -> Relabellings:
     np.random.default_rng(seed).shuffle(orders[1:])
     relabellings = Relabellings(design, orders, exact=True)
     if len(relabellings.repeats()) == len(orders):
-        raise DataError(
-            "no relabelling changes the groups, as too few participants share a block "
-            "or belong to families of the same size and kind"
-        )
+        raise DataError(_FIXED)
     return relabellings
 
 

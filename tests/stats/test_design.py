@@ -80,6 +80,11 @@ SEX, AGE = np.arange(8) % 2, np.array([31, 22, 25, 40, 28, 29, 33, 27.0])
         (SEX, {"covariates": {"id": np.eye(8)[:, 2:]}}, "8 participants are too few"),
         (SEX, {"covariates": {"age": AGE * np.nan}}, "not finite"),
         (SEX, {"families": list("abababab"), "kinds": SEX.tolist()}, "no relabelling changes"),
+        (
+            [0] * 10 + [1] * 10,
+            {"families": [*range(10), *"aabbccddee"], "covariates": {"age": np.arange(20) % 7}},
+            "no relabelling changes",
+        ),
     ],
 )
 def test_a_design_that_cannot_be_tested_says_why(tested, options, message):

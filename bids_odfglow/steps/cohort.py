@@ -141,6 +141,11 @@ def _describe(contrast: Contrast, relabellings: Relabellings) -> Iterator[str]:
         yield f"It adjusts for {name}, as {'a number' if numeric else 'categories'}."
     if (count_of_families := len({member.family for member in members})) < len(members):
         yield f"Labels are permuted within {count_of_families} families and between like ones."
+        if not any(member.kind for member in members):
+            yield (
+                "The tables do not say who is a twin. If anyone is, p-values may be too small: "
+                "name a column of zygosity with --family COLUMN TYPE."
+            )
     if (least := len(relabellings.repeats()) / count) >= ALPHA:
         yield f"No p-value can fall below {least:.2g}, so nothing can be significant at {ALPHA}."
 

@@ -46,6 +46,11 @@ def read_contrast(
     chosen = sorted((name for name in names if reasons[name.participant] is None), key=str)
     _check_one_scan_each(chosen)
     relatives = families(table, settings.family, [name.participant for name in chosen])
+    kinds = [relatives["kind"]]
+    if len(settings.family) < 2:
+        # Identical twins must not trade places with other siblings, whether or not the user says.
+        found = (name for name in table.columns if name.casefold().startswith("zygosity"))
+        kinds += [table[name].fillna("") for name in found]
     spelling = {category(level): level for level in levels}
     members = tuple(
         Member(
@@ -53,9 +58,9 @@ def read_contrast(
             spelling.get(category(values[name.participant]), values[name.participant]),
             tuple(cells[covariate][name.participant] for covariate in settings.covariates),
             family,
-            category(kind),
+            "/".join(filter(None, (category(kind[name.participant]) for kind in kinds))),
         )
-        for name, family, kind in zip(chosen, relatives["family"], relatives["kind"], strict=True)
+        for name, family in zip(chosen, relatives["family"], strict=True)
     )
     excluded = [Exclusion(label, why) for label, why in reasons.items() if why]
     return Contrast(settings.group_by, levels, settings.covariates, members), excluded

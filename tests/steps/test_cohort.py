@@ -126,16 +126,21 @@ def test_codes_stay_codes_and_measurements_are_continuous(study):
     assert np.corrcoef(tested, AGES)[0, 1] == pytest.approx(1)
 
 
-def test_families_come_from_the_table(study):
-    columns = {
-        "sex": SEXES,
-        "family_id": np.arange(12) // 2,
-        "zygosity": ["MZ"] * 4 + ["dz", "DZ"] * 4,
-    }
-    for family, sizes in ((), [(6, 2)]), (("family_id", "zygosity"), [(2, 2), (4, 2)]):
-        contrast, _ = read_contrast(study(columns, family=family), NAMES)
-        classes = relabellings_of(contrast, 10, 0).design.classes
-        assert [each.members.shape for each in classes] == sizes
+@pytest.mark.parametrize(
+    ("header", "family", "sizes"),
+    [
+        ("twins", (), [(6, 2)]),
+        ("twins", ("family_id", "twins"), [(2, 2), (4, 2)]),
+        ("zygosity", (), [(2, 2), (4, 2)]),
+        ("ZygositySR", ("family_id",), [(2, 2), (4, 2)]),
+    ],
+)
+def test_families_and_twins_come_from_the_table(study, scans, header, family, sizes):
+    columns = {"sex": SEXES, "family_id": np.arange(12) // 2, header: ["MZ"] * 4 + ["dz", "DZ"] * 4}
+    cohort = choose_cohort(study(columns, family=family), scans(), ())
+    classes = relabellings_of(cohort.contrast, 10, 0).design.classes
+    assert [each.members.shape for each in classes] == sizes
+    assert any("who is a twin" in note for note in cohort.notes) == (len(sizes) == 1)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage, stats
 
+from bids_odfglow.steps import truth as known
+
 MEASURES = ("reference", "generated", "analytic", "tensor", "fa")
-SPREAD_VOXELS = 3
-"""How far interpolation and the default smoothing carry a real difference."""
 
 
 def run_group_level(bids: Path, out: Path, options: Sequence[str]) -> Path:
@@ -34,14 +34,7 @@ def analysis_mask(folder: Path) -> np.ndarray:
 
 
 def truth_on_template(out: Path, masks: Mapping[str, Path]) -> np.ndarray:
-    """Where the warps put most of the participants' own masks."""
-    moved = []
-    for scan, path in masks.items():
-        (warp,) = (out / "group" / "template" / "scans").glob(f"{scan}_*to-template*xfm.nii.gz")
-        mask = nib.load(path)
-        voxels = nib.affines.apply_affine(np.linalg.inv(mask.affine), nib.load(warp).get_fdata())
-        moved.append(ndimage.map_coordinates(mask.get_fdata(), np.moveaxis(voxels, -1, 0), order=1))
-    return np.mean(moved, axis=0) > 0.5
+    return known.truth_on_template(out, masks).numpy()
 
 
 def detection(folder: Path, truth: np.ndarray) -> pd.DataFrame:
@@ -49,7 +42,7 @@ def detection(folder: Path, truth: np.ndarray) -> pd.DataFrame:
     mask = analysis_mask(folder)
     inside, elsewhere = (
         truth & mask,
-        mask & (ndimage.distance_transform_edt(~truth) > SPREAD_VOXELS),
+        mask & (ndimage.distance_transform_edt(~truth) > known.SPREAD_VOXELS),
     )
     scores = {
         measure: {

@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.files import replacing
-from bids_odfglow.io.group_records import CommonSpace
+from bids_odfglow.io.group_records import CommonSpace, Coverage, Registered, Template
 from bids_odfglow.io.group_results import (
     GroupMeans,
     GroupResult,
@@ -15,12 +17,19 @@ from bids_odfglow.io.group_results import (
     group_folder,
 )
 from bids_odfglow.io.records import Failure, Fits, Generated, ScanName
-from bids_odfglow.pipeline.group_workflow import init_group_wf, withdraw_stale
+from bids_odfglow.pipeline.group_workflow import (
+    GROUNDS,
+    column_receipt,
+    init_group_wf,
+    withdraw_stale,
+)
 from bids_odfglow.pipeline.runner import Runner
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.cohort import checked_relabellings, choose_cohort, write_cohort
 from bids_odfglow.steps.contrast import read_contrast
 from bids_odfglow.steps.places import check_atlas
+
+_Record = TypeVar("_Record", Template, Coverage, Registered)
 
 
 def check_design(settings: Settings, scans: Iterable[ScanName]) -> None:
@@ -44,7 +53,7 @@ def run_group(
     while True:
         cohort = choose_cohort(settings, fits, generated, (*failures, *failed))
         workflow = init_group_wf(settings, context, cohort, f"group_wf{len(failed) or ''}")
-        withdraw_stale(settings, context, workflow)
+        withdraw_stale(settings, context, cohort, workflow)
         outcome = runner.run(workflow, "Comparing groups")
         if not outcome.failures:
             break
@@ -55,15 +64,19 @@ def run_group(
     folder, [space] = group_folder(context.out, settings.group_by), outcome.of(CommonSpace)
     tested = sorted(outcome.of(Tested), key=lambda each: cohort.measures.index(each.measure))
     tables = next(iter(outcome.of(OverlapTables)), None)
-    # The next column's cohort may have another template, and these maps must stay readable.
-    _copy(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz")
+    space = _kept_space(space, context.out / "group", folder)
+    mask = _keep(space.coverage.mask, folder / "desc-analysis_mask.nii.gz")
+    background = _keep(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz")
+    table = write_cohort(cohort, folder)
+    grounds = table, mask, background, space.template, space.coverage, space.registered
+    column_receipt(settings, context, GROUNDS).sign({}, grounds, None)
     return GroupResult(
         folder=folder,
         contrast=cohort.contrast,
         excluded=cohort.excluded,
-        cohort=write_cohort(cohort, folder),
+        cohort=table,
         space=space,
-        mask=_copy(space.coverage.mask, folder / "desc-analysis_mask.nii.gz"),
+        mask=mask,
         tested=tuple(tested),
         means=tuple(outcome.of(GroupMeans)),
         iou=tables.iou if tables else None,
@@ -73,9 +86,33 @@ def run_group(
     )
 
 
-def _copy(source: Path, target: Path) -> Path:
+def _kept_space(space: CommonSpace, shared: Path, folder: Path) -> CommonSpace:
+    """The column's own template and warps, which the next column's cohort cannot replace."""
+
+    def kept(record: _Record) -> _Record:
+        files = {name: path for name, path in vars(record).items() if isinstance(path, Path)}
+        moved: dict[str, Any] = {
+            name: _keep(path, folder / path.relative_to(shared)) for name, path in files.items()
+        }
+        return replace(record, **moved)
+
+    return replace(
+        space,
+        template=kept(space.template),
+        coverage=kept(space.coverage),
+        registered=tuple(map(kept, space.registered)),
+    )
+
+
+def _keep(source: Path, target: Path) -> Path:
+    """Files are replaced and never rewritten, so a hard link is a copy that takes no room."""
+    if target.exists() and target.samefile(source):
+        return target
     with replacing(target) as partial:
-        shutil.copyfile(source, partial)
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
     return target
 
 

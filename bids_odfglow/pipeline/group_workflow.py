@@ -8,10 +8,11 @@ from nipype import Node, Workflow
 from nipype.interfaces.utility import Merge
 
 from bids_odfglow.geometry.odf import ROOT_SPHERE
-from bids_odfglow.io.group_records import MANIFOLDS
+from bids_odfglow.io.group_records import MANIFOLDS, CommonSpace
 from bids_odfglow.io.group_results import group_folder
 from bids_odfglow.io.images import read_mask
 from bids_odfglow.io.receipts import Receipt
+from bids_odfglow.io.records import ScanName
 from bids_odfglow.pipeline.nodes import Context, Step, step_node
 from bids_odfglow.pipeline.resources import memory_gb_for
 from bids_odfglow.pipeline.template import init_template_wf
@@ -22,7 +23,11 @@ from bids_odfglow.steps.group_means import average_groups
 from bids_odfglow.steps.overlap import tabulate_overlap
 from bids_odfglow.steps.split_half import compare_halves, normalize_halves
 
+GROUNDS = "grounds"
+"""The receipt of what a column's maps rest on: its cohort, mask, template and warps."""
+
 _VALUES_A_HALVED_VOXEL = 600
+_TEST_SETTINGS = ("permutations", "random_seed", "smooth_fwhm", "sloppy")
 
 
 def init_group_wf(
@@ -42,9 +47,10 @@ def init_group_wf(
     )
     voxels = int(read_mask(cohort.fits[0].scan.mask).sum())
 
-    def add(step: Callable[..., object], name: str, **options: Any) -> Node:
+    def add(step: Callable[..., object], name: str, part: Any = (), **options: Any) -> Node:
         node = step_node(step, context, name=name, **{"owner": _owner(folder), **options})
-        workflow.connect(template_wf, "outputnode.space", node, "space")
+        space = ("outputnode.space", *part) if part else "outputnode.space"
+        workflow.connect(template_wf, space, node, "space")
         return node
 
     def gather(nodes: Sequence[Node], target: Node, field: str) -> None:
@@ -87,6 +93,7 @@ def init_group_wf(
             add(
                 normalize_halves,
                 f"normalize_halves_{fits.scan.name}",
+                part=(_space_of_one, fits.scan.name),
                 owner=fits.scan.name,
                 mem_gb=memory_gb_for(voxels * _VALUES_A_HALVED_VOXEL),
                 fits=fits,
@@ -100,14 +107,39 @@ def init_group_wf(
     return workflow
 
 
-def withdraw_stale(settings: Settings, context: Context, workflow: Workflow) -> None:
-    """Delete what earlier runs made of this column by steps that this run does not have."""
-    owner = _owner(group_folder(context.out, settings.group_by))
-    interfaces = (node.interface for node in workflow._get_all_nodes())
-    current = {each.receipt for each in interfaces if isinstance(each, Step)}
-    for path in Receipt(context.out, owner, "").path.parent.glob("*.json"):
-        if (receipt := Receipt(context.out, owner, path.stem)) not in current:
+def _space_of_one(space: "CommonSpace", name: "ScanName") -> "CommonSpace":
+    """A scan's receipt would otherwise check every other scan's files. Nipype runs this bare."""
+    from dataclasses import replace
+
+    own = tuple(each for each in space.registered if each.name == name)
+    return replace(space, registered=own, normalized=())
+
+
+def withdraw_stale(
+    settings: Settings, context: Context, cohort: Cohort, workflow: Workflow
+) -> None:
+    """Delete what earlier runs made of this column by other steps, or for another test.
+
+    A run that stops half way then leaves no mix of two tests.
+    """
+    test = column_receipt(settings, context, "test")
+    arguments = {
+        "scans": (cohort.contrast, cohort.fits, cohort.generated),
+        "settings": [getattr(settings, name) for name in _TEST_SETTINGS],
+    }
+    current = set()
+    if test.recall(arguments, bool):
+        interfaces = (node.interface for node in workflow._get_all_nodes())
+        current = {each.receipt for each in interfaces if isinstance(each, Step)}
+        current |= {test, column_receipt(settings, context, GROUNDS)}
+    for path in test.path.parent.glob("*.json"):
+        if (receipt := column_receipt(settings, context, path.stem)) not in current:
             receipt.withdraw()
+    test.sign(arguments, True, test.fingerprint(arguments))
+
+
+def column_receipt(settings: Settings, context: Context, step: str) -> Receipt:
+    return Receipt(context.out, _owner(group_folder(context.out, settings.group_by)), step)
 
 
 def _owner(folder: Path) -> str:

@@ -14,6 +14,7 @@ from bids_odfglow.io.group_records import MANIFOLDS, CommonSpace, Measure
 from bids_odfglow.io.group_results import CORRECTIONS, Contrast, GroupWriter, StatMap, Tested
 from bids_odfglow.io.images import read_header, read_mask
 from bids_odfglow.io.point_files import PointFiles, measure_files
+from bids_odfglow.io.warps import MNI_SPACE
 from bids_odfglow.stats.design import Relabellings
 from bids_odfglow.stats.multiplicity import ALPHA
 from bids_odfglow.stats.overlap import findings
@@ -73,6 +74,8 @@ def compare_groups(
         "Participants": len(contrast.members),
         "Relabellings": len(relabellings),
         "Exact": relabellings.exact,
+        "RandomSeed": seed,
+        "Space": MNI_SPACE if space.template.in_mni else "study",
         "VoxelsLeftOut": left_out,
         "SmoothingFWHM": space.smooth_fwhm,
     }

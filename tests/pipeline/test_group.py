@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 
 from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan
+from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.dataset import open_dataset
 from bids_odfglow.io.gradients import preprocessed_table
 from bids_odfglow.io.records import Generated
@@ -123,3 +124,22 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     assert [failure.participant for failure in again.failures] == ["07"]
     assert "not a whole NIfTI image" in table(again.cohort)["reason"][6]
     assert "compares 3 F with 3 M" in again.notes[0]
+    assert len([*folder.glob("template/scans/*to-template*")]) == 6
+
+    # Another column's cohort has another template, and this column keeps its own.
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    assert {again.space.template.fa, again.space.registered[0].warp} < before.keys()
+    scores = tmp_path / "scores.tsv"
+    scores.write_text("participant_id\tscore\n" + "".join(f"{n}\t{n / 4}\n" for n in range(8, 13)))
+    second = replace(plain, group_by="score", participants_file=(scores,), permutations=20)
+    with running(second, context) as runner:
+        other = run_group(runner, fits[7:])
+    assert other.space.template.fa.read_bytes() != before[again.space.template.fa]
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
+
+    # A test with other settings that stops half way leaves nothing of the last one.
+    atlas[0].write_bytes(b"damaged")
+    broken = replace(second, permutations=30, atlas=atlas)
+    with running(broken, context) as runner, pytest.raises(OdfGlowError, match="atlas"):
+        run_group(runner, fits[7:])
+    assert not [*other.folder.glob("*statmap*"), *other.folder.glob("*.tsv")]

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 from pathlib import Path
@@ -5,10 +6,20 @@ from pathlib import Path
 import pandas as pd
 
 from bids_odfglow.cli.app import main
+from bids_odfglow.io.models import read_card
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 
 RECIPE = Path(__file__).parents[2] / "workflows" / "hcp"
+# The paper's model takes 3 GB even for one step, so the workers start with a smaller one.
+SHRINK = """
+from dataclasses import replace
+from bids_odfglow.flow import presets
+
+presets.PAPER_SCHEDULE = replace(presets.PAPER_SCHEDULE, patch_size=8)
+small = replace(presets.PAPER_ARCHITECTURE, resize=8, levels=1, blocks=1, bridge_width=8)
+presets.PRESETS["paper"] = small, presets.PAPER_SCHEDULE
+"""
 
 
 def test_the_recipe_runs_as_its_readme_gives_it(tmp_path, monkeypatch):
@@ -19,6 +30,8 @@ def test_the_recipe_runs_as_its_readme_gives_it(tmp_path, monkeypatch):
     for table in ("unrestricted.csv", "restricted.csv"):
         (tmp_path / "HCP" / table).rename(tmp_path / table)
     (tmp_path / "workflows").symlink_to(RECIPE.parent)
+    (tmp_path / "sitecustomize.py").write_text(SHRINK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     plain, with_families = (
         shlex.split(command.replace("\\\n", ""))
@@ -27,10 +40,12 @@ def test_the_recipe_runs_as_its_readme_gives_it(tmp_path, monkeypatch):
         )
     )
     assert main([*with_families, "--dry-run"]) == 0
-    # A fifth of so few could not be tested, and the paper's model is too large for a test.
-    small = "--test-fraction 0.75 --preset default --train-steps 1 --sloppy --nprocs 1 --device cpu"
+    # A fifth of so few could not be tested.
+    small = "--test-fraction 0.75 --train-steps 1 --sloppy --nprocs 1 --device cpu"
     assert main([*plain, *small.split()]) == 0
 
+    trained = read_card(tmp_path / "OUT" / "models" / "fold-0.safetensors").architecture
+    assert (trained.odf_sphere, trained.tensor_chart, trained.resize) == ("samples", "cholesky", 8)
     results = tmp_path / "OUT" / "group" / "Gender"
     people = pd.read_csv(results / "cohort.tsv", sep="\t", index_col="participant_id")
     assert (people["included"] == "yes").sum() == 9

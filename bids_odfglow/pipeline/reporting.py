@@ -1,12 +1,13 @@
 """The reports, which end the participant and group levels."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nipype import Node, Workflow
 
 from bids_odfglow.errors import InputError, OdfGlowError
+from bids_odfglow.io.group_results import GroupResult
 from bids_odfglow.io.records import Failure, ScanName
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
@@ -29,32 +30,31 @@ def write_reports(runner: Runner, checked: Checked, results: Results) -> tuple[P
     settings, context = runner.settings, runner.context
     holdings = Holdings(context.out, named_model(settings))
     participants = _participants(holdings, checked, results, settings.reports_only)
-    study = holdings.study()
-    if results.group:
-        found = (tuple(results.accuracies), results.identity, tuple(results.models))
-        study = holdings.keep_study(StudyResults(results.group, *found))
-    if settings.reports_only:
-        _check_finished(context.out, participants, settings.level == "group" and study is None)
     choices = Choices(
         settings.input_type, settings.b0_threshold, settings.random_seed, settings.sloppy
     )
-
-    def shared(step: Callable[..., Report], study: StudyResults | None) -> Node:
-        return step_node(step, context, study=study, participants=participants, choices=choices)
+    study = holdings.study()
+    if results.group:
+        found = (tuple(results.accuracies), results.identity, tuple(results.models))
+        study = holdings.keep_study(StudyResults(results.group, participants, choices, *found))
+    if settings.reports_only:
+        _check_finished(context.out, participants, settings.level == "group" and study is None)
 
     nodes = [_participant_node(context, participant, choices) for participant in participants]
     last = []
-    if settings.level == "group" and (results.group or settings.reports_only):
-        last = [shared(report_group, study), shared(report_methods, study)]
-    # The methods of a group test that still stands say more, so they are kept.
-    elif study is None and any(participant.scans for participant in participants):
-        last = [shared(report_methods, None)]
+    # The methods of a group test that still stands say more than any participant's.
+    if study:
+        last.append(_methods_node(context, study.participants, study.choices, study.test))
+    elif any(participant.scans for participant in participants):
+        last.append(_methods_node(context, participants, choices, None))
+    if study and settings.level == "group":
+        last.append(step_node(report_group, context, study=study))
     if settings.reports_only:
         for node in (*nodes, *last):
             node.interface.receipt.withdraw()
 
     files = _written(runner, results, "pages_wf", "Writing reports", nodes)
-    files[:0] = _written(runner, results, "summary_wf", "Writing the study's summary", last)
+    files[:0] = _written(runner, results, "summary_wf", "Summarising", last)
     return tuple(path for path in files if path.suffix == ".html")
 
 
@@ -78,7 +78,7 @@ def _participants(
 
 def _check_finished(out: Path, participants: Sequence[ParticipantResults], untested: bool) -> None:
     if untested or not any(each.scans or each.failures for each in participants):
-        work = "group test" if untested else "work"
+        work = "and current group test" if untested else "work"
         raise InputError(out, f"holds no finished {work} to report; run without --reports-only")
 
 
@@ -91,6 +91,15 @@ def _participant_node(context: Context, participant: ParticipantResults, choices
         participant=participant,
         choices=choices,
     )
+
+
+def _methods_node(
+    context: Context,
+    participants: tuple[ParticipantResults, ...],
+    choices: Choices,
+    test: GroupResult | None,
+) -> Node:
+    return step_node(report_methods, context, participants=participants, choices=choices, test=test)
 
 
 def _written(

@@ -18,13 +18,8 @@ from bids_odfglow.reports.tables import METHOD_NAMES, Motion, number
 
 _Inputs = ParamSpec("_Inputs")
 
-_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#8a939e"
+_ORANGE, _GREY = "#d55e00", "#8a939e"
 _AXIS_COLOURS = ("#d55e00", "#009e73", "#0072b2")
-_COLOURS = {
-    **{"generated": _ORANGE, "analytic": _BLUE, "ridge": "#009e73", "direct": "#cc79a7"},
-    **{"population": "#e69f00", "uniform": _GREY, "tensor": "#009e73", "fa": "#cc79a7"},
-    "split-half": _GREY,
-}
 _STYLE = {
     "svg.hashsalt": "odfglow",
     "svg.fonttype": "none",
@@ -129,19 +124,24 @@ def training_curves(histories: Mapping[str, Sequence[Progress]]) -> Figure:
 @_chart
 def error_histograms(scores: Mapping[str, Sequence[Score]]) -> Figure:
     """Figure 6b of Zhen et al., in their measure and in the geodesic distance."""
-    figure = _figure(3.2)
+    figure = _figure(0.8 + 0.42 * len(scores))
+    figure.subplots_adjust(left=0.2, wspace=0.08, hspace=0.15)
+    panels = figure.subplots(len(scores), 2, sharex="col", sharey="col", squeeze=False)
     titles = {"distance": "distance in white matter (rad)", "paper_error": "paper error"}
-    for axes, (measure, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+    for column, (measure, title) in zip(panels.T, titles.items(), strict=True):
         found = {name: np.array([getattr(x, measure) for x in scores[name]]) for name in scores}
         found = {name: values[np.isfinite(values)] for name, values in found.items()}
-        bins = np.histogram_bin_edges(np.concatenate(list(found.values())), 40)
-        for name, values in reversed(found.items()):
-            axes.hist(values, bins, color=_COLOURS[name], alpha=0.7, label=METHOD_NAMES[name])
-        axes.set(xlabel=title, ylabel="scans")
-        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-    handles = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="upper center", ncols=6, reverse=True, borderaxespad=0)
+        bins = np.histogram_bin_edges(np.concatenate(list(found.values())), 50)
+        for axes, (name, values) in zip(column, found.items(), strict=True):
+            colour = _ORANGE if name == "generated" else _GREY
+            axes.stairs(np.histogram(values, bins)[0], bins, fill=True, color=colour)
+            axes.set_yticks([])
+            axes.spines["left"].set_visible(False)
+        column[-1].set_xlabel(title)
+        column[-1].xaxis.set_major_locator(MaxNLocator(5))
+    for axes, name in zip(panels[:, 0], scores, strict=True):
+        axes.set_ylabel(METHOD_NAMES[name], rotation=0, ha="right", va="center")
+    panels[0, 0].set_title("Histograms over the scans", loc="left")
     return figure
 
 
@@ -172,7 +172,7 @@ def overlap_curves(rows: Sequence[Mapping[str, str]]) -> Figure:
         )
         axes.fill_between(threshold, 0, high, color="#e3e6ea", label="95% of chance")
         axes.plot(threshold, chance, "--", color=_GREY, label="mean of chance")
-        axes.plot(threshold, iou, ".-", color=_COLOURS[measure], label="observed")
+        axes.plot(threshold, iou, ".-", color=_ORANGE, label="observed")
         axes.set(title=measure, xlabel="uncorrected p", xscale="log", ylim=(0, 1))
         axes.set_xticks([0.001, 0.01, 0.1], ["0.001", "0.01", "0.1"])
         axes.minorticks_off()

@@ -53,7 +53,10 @@ class Region:
         sizes = [_SLICES if each == axis else _SIDE for each in range(3)]
         field = (scores[rows] * (rows >= 0)).numpy()
         totals = torch.from_numpy(ndimage.uniform_filter(field, sizes, mode="constant"))
-        centre = (rows >= 0).nonzero()[totals[rows >= 0].argmax()].tolist()
+        # The upper half has the centrum semiovale, and less noise than the brainstem.
+        voxels = (rows >= 0).nonzero()
+        voxels = voxels[voxels[:, AXIAL] >= voxels[:, AXIAL].median()]
+        centre = voxels[totals[voxels.unbind(1)].argmax()].tolist()
         starts = [
             max(0, min(middle - size // 2, length - size))
             for middle, size, length in zip(centre, sizes, shape, strict=True)
@@ -104,6 +107,7 @@ def draw_glyphs(odfs: Tensor, view: Tensor) -> Tensor:
     glyph, pixel = cover.nonzero(as_tuple=True)
     spoke, distance = spoke[pixel], torch.minimum(distance[pixel], edge[glyph, pixel])
     line, first = glyph * _AZIMUTHS + spoke, torch.zeros_like(pixel)
+    # Bisection, over the 32 tilts.
     for step in (16, 8, 4, 2, 1):
         first += step * (reach.flatten(1)[first + step - 1, line] < distance)
     seen = spoke * _TILTS + first

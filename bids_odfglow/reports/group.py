@@ -13,7 +13,7 @@ from bids_odfglow.io.models import read_card
 from bids_odfglow.reports import charts
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.pages import render
-from bids_odfglow.reports.records import Choices, ParticipantResults, StudyResults
+from bids_odfglow.reports.records import StudyResults
 from bids_odfglow.reports.statmaps import AGREEMENT, SIGNIFICANCE, StatMaps
 from bids_odfglow.reports.tables import (
     Motion,
@@ -22,7 +22,7 @@ from bids_odfglow.reports.tables import (
     read_rows,
     scores_by_method,
 )
-from bids_odfglow.reports.verdicts import PRETRAINED, Verdict, judge
+from bids_odfglow.reports.verdicts import Verdict, judge
 
 _MOST_ROWS = 200
 
@@ -41,11 +41,14 @@ class Quality:
     registration: float
 
 
-def group_page(
-    study: StudyResults, participants: Sequence[ParticipantResults], choices: Choices
-) -> str:
-    test, identity = study.test, study.identity
-    quality = list(_quality(study, participants, choices))
+def group_page(study: StudyResults) -> str:
+    test, identity, participants, choices = (
+        study.test,
+        study.identity,
+        study.participants,
+        study.choices,
+    )
+    quality = list(_quality(study))
     histories = {model.path.stem: read_card(model.path).history for model in study.models}
     scores = scores_by_method(study.accuracies)
     matrix = identity and np.loadtxt(identity.matrix, delimiter="\t", skiprows=1)
@@ -54,7 +57,7 @@ def group_page(
         study=study,
         test=test,
         choices=choices,
-        concerns=list(_concerns(study, participants, quality)),
+        concerns=list(_concerns(study, quality)),
         quality=quality,
         pages={participant.label for participant in participants},
         training=histories and charts.training_curves(histories),
@@ -83,12 +86,10 @@ def _rows(path: Path | None) -> list[dict[str, str]]:
     return read_rows(path) if path else []
 
 
-def _quality(
-    study: StudyResults, participants: Sequence[ParticipantResults], choices: Choices
-) -> Iterator[Quality]:
+def _quality(study: StudyResults) -> Iterator[Quality]:
     members = {member.name.participant: member for member in study.test.contrast.members}
     registered = {each.name: each.correlation for each in study.test.space.registered}
-    for participant in participants:
+    for participant in study.participants:
         member = members.get(participant.label)
         scans = [each for each in participant.scans if member is None or each.name == member.name]
         scan = next(iter(scans), None)
@@ -97,7 +98,7 @@ def _quality(
         scores = mean_scores(scan.accuracies if scan else ())
         yield Quality(
             participant.label,
-            judge(participant, choices),
+            judge(participant, study.choices),
             member,
             motion.mean_displacement if motion else math.nan,
             motion.replaced if motion else math.nan,
@@ -107,18 +108,16 @@ def _quality(
         )
 
 
-def _concerns(
-    study: StudyResults, participants: Sequence[ParticipantResults], quality: Sequence[Quality]
-) -> Iterator[str]:
+def _concerns(study: StudyResults, quality: Sequence[Quality]) -> Iterator[str]:
     yield from (*study.test.space.template.notes, *study.test.space.coverage.notes)
-    counts = Counter(row.verdict.status for row in quality)
-    if counts["failed"]:
-        yield f"Participants who failed: {counts['failed']} of {len(quality)}."
-    if counts["check"]:
-        yield f"Participants whose reports need a look: {counts['check']} of {len(quality)}."
-    made = [scan.generated for each in participants for scan in each.scans if scan.generated]
-    if any(each.model == "pretrained" for each in made):
-        yield PRETRAINED
+    if failed := sum(row.verdict.status == "failed" for row in quality):
+        yield f"Participants who failed: {failed} of {len(quality)}."
+    concerns = [row.verdict.concerns for row in quality if row.verdict.status != "failed"]
+    counts = Counter(concern for each in concerns for concern in dict.fromkeys(each))
+    shared = [concern for concern, count in counts.items() if count == len(concerns)]
+    yield from shared
+    if others := sum(len(set(each)) > len(shared) for each in concerns):
+        yield f"Participants whose own reports raise further points: {others} of {len(quality)}."
     scores = mean_scores(study.accuracies)
     if scores and (best := min(scores.values(), key=lambda x: x.distance)).method != "generated":
         yield f"A baseline ({best.method}) is nearer to the reference than the generated ODFs are."

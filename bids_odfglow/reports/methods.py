@@ -61,8 +61,9 @@ def describe_methods(
         )
 
     opening = (
-        f"Diffusion MRI was processed with bids-odfglow {__version__}, which runs on Nipype "
-        f"{_cite('gorgolewski2011')}, at random seed {choices.seed}."
+        f"Diffusion MRI was processed with bids-odfglow {__version__}, a Nipype "
+        f"{_cite('gorgolewski2011')} pipeline for orientation distribution functions (ODFs), "
+        f"at random seed {choices.seed}."
     )
     paragraphs = (
         SLOPPY * choices.sloppy,
@@ -99,9 +100,9 @@ def _fitting(scan: ScanResults) -> Iterator[str]:
     fits = scan.fits
     yield f"Diffusion tensors {_cite('basser1994')} were fitted by weighted least squares"
     if fits.reference is None:
-        yield f"The scan's weighted volumes ({fits.protocol} s/mm²) were all used"
+        yield f"All volumes (weighted: {fits.protocol} s/mm²) were used, as the short scan"
         return
-    yield f"A short scan ({fits.protocol} s/mm²) was drawn from the acquired volumes"
+    yield f"A short scan was drawn from the acquired volumes (weighted: {fits.protocol} s/mm²)"
     sidecar = read_json(fits.reference.sidecar)
     values = sidecar["Model"]["Parameters"]
     if "Zeta" in values:
@@ -114,8 +115,8 @@ def _fitting(scan: ScanResults) -> Iterator[str]:
     whole = sidecar["Volumes"] == read_json(fits.tensor.sidecar)["Volumes"]
     volumes = "all volumes" if whole else "the volumes that the short scan left out"
     yield (
-        f"Reference orientation distribution functions (ODFs) were fitted to {volumes}, by "
-        f"{model} as implemented in DIPY {_cite('garyfallidis2014')}"
+        f"Reference ODFs were fitted to {volumes}, by "
+        f"{model} as defined in DIPY {_cite('garyfallidis2014')}"
     )
 
 
@@ -129,13 +130,13 @@ def _generation(scan: ScanResults) -> Iterator[str]:
     yield _model(scan.generated)
     if scan.model_file:
         card = read_card(scan.model_file)
-        form = "the published architecture" if card.architecture.resize else "whole brains"
+        form = "published" if card.architecture.resize else "default"
         start = {None: "from scratch", "pretrained": "starting from the pretrained model"}.get(
             card.started_from, f"starting from {card.started_from}"
         )
         yield (
-            f"The model {'has' if card.architecture.resize else 'works on'} {form}, and was "
-            f"trained for {card.schedule.steps} steps, {start}, to predict {card.target}"
+            f"The model had the {form} architecture, and was trained for {card.schedule.steps} "
+            f"steps, {start}, to predict {card.target}"
         )
     if scan.accuracies:
         yield (

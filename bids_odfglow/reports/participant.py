@@ -27,7 +27,7 @@ from bids_odfglow.reports.verdicts import judge
 _DISTANCES = Scale("inferno", 0, 0.4)
 """In radians. It is fixed, so that participants can be compared."""
 _FULL_COLOUR_FA = 0.7
-_MOST_VALUES_READ = 150_000_000
+_MOST_VALUES_READ = 100_000_000
 """A compressed image cannot skip ahead, so only its first volumes are at hand."""
 
 

@@ -43,9 +43,11 @@ class ParticipantResults:
 
 @dataclass(frozen=True)
 class StudyResults:
-    """What the group level found, beyond each participant's results."""
+    """A group test, with all that it was made from. It is void once any of these files changes."""
 
     test: GroupResult
+    participants: tuple[ParticipantResults, ...]
+    choices: Choices
     accuracies: tuple[Accuracy, ...] = ()
     identity: Identity | None = None
     models: tuple[Trained, ...] = ()

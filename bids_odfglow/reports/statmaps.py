@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 
 import nibabel as nib
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ AGREEMENT = {
 }
 
 _WHITE_FA = 0.9
+_VIEWER_VOXELS = 110
 
 
 class StatMaps:
@@ -34,6 +36,7 @@ class StatMaps:
             read_image(test.space.coverage.mean_fa),
         )
         mask = read_mask(test.mask)
+        self.voxels = int(mask.sum())
         self._slicer = slicer = Slicer.of(mask, self._affine, margin_mm=12)
         self._background = slicer.view(self._fa[..., 0])
         z = slicer.view(read_image(test.tested[0].map("z").image.path)[..., 0])
@@ -69,10 +72,7 @@ class StatMaps:
             if not tested.map("p").significant:
                 continue
             p = read_image(tested.map("p").image.path)[..., 0]
-            shown, fa = (
-                nib.Nifti1Image(values.numpy(), self._affine)
-                for values in (-p.log10() * (p < ALPHA), self._fa[..., 0])
-            )
+            shown, fa = self._fine(-p.log10() * (p < ALPHA)), self._fine(self._fa[..., 0])
             with warnings.catch_warnings(action="ignore"):
                 view = view_img(
                     *(shown, fa, self._peak_mm),
@@ -89,6 +89,14 @@ class StatMaps:
             page = re.sub(r"(?<=-)[0-9a-f]{32}\b", measure, view.get_standalone())
             pages[measure] = re.sub(r'<link rel="icon"[^>]*>', "", page)
         return pages
+
+    def _fine(self, values: Tensor) -> nib.Nifti1Image:
+        """Coarse voxels split into smaller ones, since the viewer's cross hides a voxel's width."""
+        parts = max(1, _VIEWER_VOXELS // max(values.shape))
+        split = np.diag([1 / parts] * 3 + [1])
+        split[:3, 3] = (1 / parts - 1) / 2
+        fine = np.kron(values.numpy(), np.ones((parts,) * 3, np.float32))
+        return nib.Nifti1Image(fine, self._affine @ split)
 
     def _p(self, measure: str, correction: str) -> Tensor:
         return self._slicer.view(

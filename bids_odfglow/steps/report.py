@@ -7,6 +7,7 @@ a run whose pages are up to date needs neither.
 from pathlib import Path
 
 from bids_odfglow.io.files import write_text
+from bids_odfglow.io.group_results import GroupResult
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report, StudyResults
 
@@ -18,20 +19,18 @@ def report_participant(participant: ParticipantResults, choices: Choices, out: P
     return Report((write_text(out / f"sub-{participant.label}.html", page),))
 
 
-def report_group(
-    study: StudyResults, participants: tuple[ParticipantResults, ...], choices: Choices, out: Path
-) -> Report:
+def report_group(study: StudyResults, out: Path) -> Report:
     from bids_odfglow.reports.group import group_page
 
-    return Report((write_text(out / "group.html", group_page(study, participants, choices)),))
+    return Report((write_text(out / "group.html", group_page(study)),))
 
 
 def report_methods(
-    study: StudyResults | None,
     participants: tuple[ParticipantResults, ...],
     choices: Choices,
+    test: GroupResult | None,
     out: Path,
 ) -> Report:
-    methods = describe_methods(participants, choices, study.test if study else None)
+    methods = describe_methods(participants, choices, test)
     texts = {"CITATION.md": methods.markdown(), "CITATION.bib": methods.bibtex()}
     return Report(tuple(write_text(out / "logs" / name, text) for name, text in texts.items()))

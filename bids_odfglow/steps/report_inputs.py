@@ -41,13 +41,17 @@ class Holdings:
             self._failures(label).withdraw()
 
     def keep_study(self, study: StudyResults) -> StudyResults:
-        """Record a group test, less its files in the work folder, which may be cleaned away."""
+        """Record a group test, less its files in the work folder and the dataset, which may go."""
         test = replace(
             study.test,
             space=replace(study.test.space, normalized=()),
             tested=tuple(replace(each, findings=None) for each in study.test.tested),
         )
-        study = replace(study, test=test)
+        participants = tuple(
+            replace(each, scans=tuple(replace(scan, raw=None) for scan in each.scans))
+            for each in study.participants
+        )
+        study = replace(study, test=test, participants=participants)
         # As arguments too, the files count as other steps', and this receipt never deletes them.
         self._study.sign({"study": study}, study, None)
         return study

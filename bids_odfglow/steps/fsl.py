@@ -28,6 +28,8 @@ ACQP, INDEX, TOPUP, EDDY = "acqp.txt", "index.txt", "topup", "eddy"
 _READOUT_SECONDS = (0.01, 0.2)
 _B0S_A_RUN = 3
 _MAX_TILT_DEGREES = 10.0
+_MAX_SHELLS = 8
+"""More suggest a grid or a ramp of b-values, which `--data_is_shelled` would misdescribe."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +64,8 @@ def why_not_fsl(loaded: Loaded) -> str | None:
     with_b0s = {series.encoding for series in used if series.table.b0.any()}
     if any(run.encoding not in with_b0s for run in runs):
         return "eddy needs a b0 with each run's phase encoding"
+    if len(GradientTable.joined([run.table for run in runs]).shells()) > _MAX_SHELLS:
+        return f"eddy needs a few shells, and the b-values lie on more than {_MAX_SHELLS}"
     return why_unregistrable(runs)
 
 

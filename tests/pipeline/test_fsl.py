@@ -177,6 +177,12 @@ def test_missing_metadata_is_not_made_up_for_eddy(scratch, tmp_path, scan):
     assert any(note.startswith("FSL was not used") for note in result.notes)
 
 
+def test_a_grid_of_b_values_is_not_passed_off_as_shells(scan):
+    grid = replace(scan.table, bvals=300.0 * scan.table.weighted.cumsum() * scan.table.weighted)
+    assert why_not_fsl(loaded([scan])) is None
+    assert "shells" in why_not_fsl(loaded([replace(scan, table=grid)]))
+
+
 @pytest.mark.skipif(find_fsl(cuda=False) is None, reason="needs FSL's topup and eddy")
 def test_real_fsl_brings_opposed_b0s_together(data, scratch, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)

@@ -74,7 +74,7 @@ def init_group_wf(
             measure=measure,
             atlas=settings.atlas,
             folder=folder,
-            findings_file=kept / f"{measure}.safetensors" if with_iou else None,
+            findings_folder=kept if with_iou else None,
             **common,
             **testing,
         )

@@ -46,18 +46,18 @@ def compare_groups(
     seed: int,
     atlas: tuple[Path, ...],
     folder: Path,
-    findings_file: Path | None,
+    findings_folder: Path | None,
     scratch: Path,
     device: torch.device,
 ) -> Tested:
-    """`findings_file` is where to keep what IoU needs, if there will be an IoU."""
+    """`findings_folder` is where to keep what IoU needs, if there will be an IoU."""
     mask, relabellings = (
         read_mask(space.coverage.mask),
         relabellings_of(contrast, permutations, seed),
     )
     points = measure_files(space, measure, [member.name for member in contrast.members])
     on_mask = Atlas.read(atlas, space.template, mask) if atlas else None
-    keep = CHANCE_RELABELLINGS if findings_file else 1
+    keep = CHANCE_RELABELLINGS if findings_folder else 1
     regions = on_mask.regions if on_mask else None
     outcome, p_maps = _test(
         points, MANIFOLDS[measure], mask, relabellings, keep, regions, scratch, device
@@ -85,6 +85,7 @@ def compare_groups(
         image = writer.write(name, voxels, float(is_p), Description=_DESCRIPTIONS[stat], **common)
         return StatMap(stat, image, int((voxels < ALPHA).sum()) if is_p else None)
 
+    findings_file = findings_folder and findings_folder / f"{measure}.safetensors"
     regions_file = folder / f"desc-{measure}_regions.tsv"
     return Tested(
         measure,

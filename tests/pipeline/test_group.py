@@ -137,6 +137,12 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     assert other.space.template.fa.read_bytes() != before[again.space.template.fa]
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
+    # The same test again computes nothing.
+    stamps = {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")}
+    with running(second, context) as runner:
+        run_group(runner, fits[7:])
+    assert {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")} == stamps
+
     # A test with other settings that stops half way leaves nothing of the last one.
     atlas[0].write_bytes(b"damaged")
     broken = replace(second, permutations=30, atlas=atlas)

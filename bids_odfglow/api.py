@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from bids_odfglow.diffusion.accuracy import white_matter
-from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.novelty import Novelty, novelty
 from bids_odfglow.diffusion.series import Series
@@ -103,9 +103,10 @@ class Model:
     def save(self, path: FileName) -> None:
         save_model(Path(path), self.network, self.card)
 
-    def generate(self, tensors: ArrayLike, mask: ArrayLike, affine: Floats) -> Prediction:
+    def generate(self, tensors: ArrayLike, mask: ArrayLike, affine: ArrayLike) -> Prediction:
         """Synthetic ODFs from tensors (x, y, z, 6)."""
-        field = torch.tensor(np.asarray(tensors), dtype=torch.float32)
+        field = torch.from_numpy(np.array(tensors, np.float32, order="C"))
+        affine = np.asarray(affine, np.float64)
         if field.shape[3:] != (6,):
             raise DataError(f"tensors must have the shape (x, y, z, 6), not {tuple(field.shape)}")
         brain = _mask(mask, field) & field.isfinite().all(-1) & field.any(-1)
@@ -149,7 +150,9 @@ def train(
     voxels = sum(int(each.mask.sum()) for each in fits)
     learner = start_learning(recipe, load, len(fits), voxels, torch.device(device))
     learner.trainer.run()
-    scans = [((voxel_hash(each.scan),), each.scan.table) for each in fits]
+    scans = [
+        ((voxel_hash(each.scan),), each.scan.table, each.short_volumes.tolist()) for each in fits
+    ]
     return Model(learner.model, finish_learning(learner, recipe, scans))
 
 

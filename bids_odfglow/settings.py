@@ -3,6 +3,8 @@
 A field's name is its flag and its key in a settings file. This module imports nothing heavy.
 """
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -133,6 +135,7 @@ _LEAST = {
     "omp_nthreads": 1,
     "mem_mb": 1,
 }
+_MEGABYTES = {"": 1, "k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _LONGEST_DIFFUSION = 0.09
 _COUNTS = {"family": (1, 2), "levels": (2,), "atlas": (1, 2)}
 
@@ -142,13 +145,24 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def memory(text: str) -> int:
+    """Megabytes, from a number of them or from a size such as 16G."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.strip().lower())
+    if match is None:
+        raise ValueError("Input should be a size such as 16G")
+    return round(float(match[1]) * _MEGABYTES[match[2]])
+
+
 def with_paths_from(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
     """Fields with every path made absolute, since nodes and later runs work in other folders."""
 
     def absolute(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(absolute, value))
-        return (folder / value.expanduser()).resolve() if isinstance(value, Path) else value
+        if not isinstance(value, Path):
+            return value
+        # Path.expanduser raises for an unknown user, whose name may just be a folder's.
+        return (folder / os.path.expanduser(value)).resolve()  # noqa: PTH111
 
     resolved = {name: absolute(value) for name, value in values.items()}
     if values.get("model", "auto") not in MODEL_NAMES:

@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from bids_odfglow.errors import SettingsError
 from bids_odfglow.io.jobs import locked
 from bids_odfglow.io.settings_files import read_settings, write_settings
-from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS, Settings, Study, flag, with_paths_from
+from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS, Settings, flag, with_paths_from
 
 _PREFIXES = {"participant_label": "sub-", "exclude": "sub-", "session_label": "ses-"}
+_SLOPPY_STEPS = 20
 
 _log = logging.getLogger(__name__)
 
@@ -19,12 +21,18 @@ def remembered_file(out: Path) -> Path:
 
 def resolve_settings(arguments: dict[str, Any]) -> Settings:
     given = with_paths_from(Path.cwd(), arguments)
+    if "folds" in given and "test_fraction" in given:
+        raise SettingsError("--folds and --test-fraction are alternatives; give one")
+    if "folds" in given:
+        given["test_fraction"] = None
     if config_file := given.pop("config_file", None):
         given = read_settings(config_file) | given
-    inherited = {name: value for name, value in _inheritance(given).items() if name not in given}
-    if unusual := [
-        flag(name) for name, value in inherited.items() if value != getattr(Study, name)
-    ]:
+    remembered = _inheritance(given)
+    # A quick look at the groups must not replace models that were trained in earnest.
+    if given.get("sloppy") and not (given["level"] == "group" and remembered):
+        given.setdefault("train_steps", _SLOPPY_STEPS)
+    inherited = {name: value for name, value in remembered.items() if name not in given}
+    if unusual := [flag(x) for x, value in inherited.items() if value != getattr(Settings, x)]:
         _log.info("Keeping %s from %s", ", ".join(unusual), remembered_file(given["output_dir"]))
     values = inherited | given
     for name, prefix in _PREFIXES.items():
@@ -33,28 +41,31 @@ def resolve_settings(arguments: dict[str, Any]) -> Settings:
 
 
 def _inheritance(given: dict[str, Any]) -> dict[str, Any]:
-    """The participant level starts afresh, unless it only adds to a study with trained folds."""
-    out = given["output_dir"]
-    adding = given.get("participant_label") and any((out / "models").glob("fold-*.safetensors"))
-    afresh = given["level"] == "participant" and not adding and not given.get("reports_only")
-    if afresh or not remembered_file(out).exists():
+    """A participant run on the whole dataset starts afresh. Every other run adds to a study."""
+    out, level = given["output_dir"], given["level"]
+    fitting = level == "participant" and not given.get("reports_only")
+    if not remembered_file(out).exists() or (fitting and not given.get("participant_label")):
         return {}
-    remembered = read_settings(remembered_file(out))
-    if given["level"] == "train":
-        # There it names a starting point, not the model to generate with.
-        remembered.pop("model", None)
-    return remembered
+    remembered, dropped = read_settings(remembered_file(out)), list[str]()
+    # At the train level it names a starting point, and for participants `none` only says "stop".
+    if level == "train" or (fitting and remembered.get("model") == "none"):
+        dropped += ["model"]
+    if fitting and remembered.get("sloppy") and not any(out.glob("models/fold-*.safetensors")):
+        dropped += ["sloppy", "train_steps"]
+    return {name: value for name, value in remembered.items() if name not in dropped}
 
 
 def remember(settings: Settings) -> None:
     """Keep the settings that made OUT. One group test's, or a reusable model's, are not those."""
     path = remembered_file(settings.output_dir)
-    passing: tuple[str, ...] = ()
-    if settings.level == "group":
-        passing = GROUP_FIELDS
-    elif settings.level == "train" and settings.fold is None:
-        passing = ("model", "preset", "train_steps")
     with locked(path.with_suffix(".lock")):
         before = read_settings(path) if path.exists() else {}
+        passing: tuple[str, ...] = ()
+        if settings.level == "group":
+            passing = (*GROUP_FIELDS, "sloppy") if before else GROUP_FIELDS
+        elif settings.level == "train" and settings.fold is None:
+            passing = STUDY_FIELDS if before else ("model", "preset", "train_steps", "sloppy")
+        elif before and settings.participant_label and settings.model == "none":
+            passing = ("model",)
         kept = {name: before.get(name) for name in passing}
         write_settings(path, vars(settings) | kept, STUDY_FIELDS)

@@ -1,16 +1,14 @@
 """The arguments of `bids-odfglow`. Only those that the user gave are returned."""
 
 import argparse
-import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from bids_odfglow import __version__, settings
-from bids_odfglow.settings import Settings, flag
+from bids_odfglow.settings import Settings, flag, memory
 
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}
-_MEGABYTES = {"": 1, "k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,14 +40,6 @@ class Options:
         self._group.add_argument(*shown, dest=name, help=text, **how)
         if hidden := hidden - set(shown):
             self._group.add_argument(*sorted(hidden), dest=name, help=argparse.SUPPRESS, **how)
-
-
-def memory(text: str) -> int:
-    """Megabytes, from a number of them or from a size such as 16G."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.strip().lower())
-    if match is None:
-        raise ValueError(text)
-    return round(float(match[1]) * _MEGABYTES[match[2]])
 
 
 def build_parser() -> Parser:
@@ -91,7 +81,7 @@ def _add_inputs(parser: Parser) -> None:
     add("participants_file", "further tables, joined on the id", type=Path, metavar="FILE")
     add(
         "family",
-        "the column of families, then of their kind (default: family_id)",
+        "the column of families, then of their kind (default: family_id, zygosity)",
         metavar="COLUMN",
     )
 

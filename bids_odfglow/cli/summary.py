@@ -90,19 +90,19 @@ def failure_lines(failures: Sequence[Failure]) -> list[str]:
 def _accuracy(accuracies: Sequence[Accuracy]) -> str:
     if not accuracies:
         return ""
-    rows = [["method", "distance", "paper_error", "acc"]]
+    rows = [["method", "scans", "distance", "paper_error", "acc"]]
     for method in METHODS:
         if scores := [s for each in accuracies for s in each.scores if s.method == method]:
             rows.append(
                 [
                     method,
+                    str(len(scores)),
                     f"{fmean(score.distance for score in scores):.4f}",
                     f"{fmean(score.paper_error for score in scores):.2e}",
                     f"{fmean(score.acc for score in scores):.3f}".replace("nan", "n/a"),
                 ]
             )
-    scans = _count(len({each.name for each in accuracies}), "held-out scan")
-    return f"Agreement with the reference ODFs, mean of {scans}:\n{table(rows)}"
+    return f"Mean agreement with the references of held-out scans:\n{table(rows)}"
 
 
 def _identity(identity: Identity | None) -> str:

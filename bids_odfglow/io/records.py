@@ -120,6 +120,7 @@ class Trained:
 
     path: Path
     fold: int | None
+    scans: tuple[ScanName, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.text import read_text
-from bids_odfglow.settings import ALIASES, Settings, with_paths_from
+from bids_odfglow.settings import ALIASES, Settings, memory, with_paths_from
 
 _POSITIONAL = ("bids_dir", "output_dir", "level")
 _TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name not in _POSITIONAL}
@@ -23,7 +23,7 @@ _TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name 
 def read_settings(path: Path) -> dict[str, Any]:
     """The fields of `Settings` that a file sets. Its relative paths start from its own folder."""
     try:
-        entries = tomllib.loads(read_text(path))
+        entries = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise InputError(path, f'is not TOML ({error}); write lines like model = "none"') from error
     values = {}
@@ -37,13 +37,19 @@ def read_settings(path: Path) -> dict[str, Any]:
             raise InputError(path, f"sets {key}, which is not a setting{near}")
         if name in values:
             raise InputError(path, f"sets {name} twice")
+        if value == "" or (isinstance(value, bool) and _TYPES[name] is not bool):
+            raise InputError(path, f"{key} needs a value of its own kind, not {value!r}")
         if get_origin(_TYPES[name]) is tuple and not isinstance(value, list):
             value = [value]
         try:
             adapter = TypeAdapter(_TYPES[name], config=ConfigDict(coerce_numbers_to_str=True))
-            values[name] = adapter.validate_python(value)
+            values[name] = adapter.validate_python(
+                memory(str(value)) if name == "mem_mb" else value
+            )
         except ValidationError as error:
             raise InputError(path, f"{key} = {value!r}: {error.errors()[0]['msg']}") from error
+        except ValueError as error:
+            raise InputError(path, f"{key} = {value!r}: {error}") from error
     return with_paths_from(path.parent, values)
 
 

@@ -34,10 +34,13 @@ def check(settings: Settings) -> Checked:
     check_batch(read_plugin(settings.use_plugin), settings.work_dir or settings.output_dir)
     if model := named_model(settings):
         load_model(model)
+    training_recipe(settings)
     plan = Plan(settings)
     failures = plan.failures()
     if not plan.chosen and not failures:
         raise InputError(settings.bids_dir, "holds no diffusion scan for the chosen participants")
+    for planned in plan.chosen:
+        plan.draw(planned)
     if settings.level == "train":
         _check_training(plan)
     elif settings.model == "auto" and settings.preset == "paper" and not plan.cross_fitting:
@@ -85,7 +88,6 @@ def _in_dataset(folder: Path, dataset: Path) -> bool:
 
 def _check_training(plan: Plan) -> None:
     settings = plan.settings
-    training_recipe(settings)
     if settings.fold is None:
         if plan.chosen and not any(planned.is_long for planned in plan.chosen):
             raise InputError(settings.bids_dir, "has no scan of 45 directions or more to train on")

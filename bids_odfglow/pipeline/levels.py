@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bids_odfglow.errors import InputError
 from bids_odfglow.io.group_records import CommonSpace
 from bids_odfglow.io.group_results import GroupResult
 from bids_odfglow.io.receipts import Receipt
@@ -15,6 +14,7 @@ from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
 from bids_odfglow.pipeline.runner import Outcome, Runner
 from bids_odfglow.pipeline.training import init_train_wf, named_model, train_node
+from bids_odfglow.steps import outdated
 from bids_odfglow.steps.evaluate import write_accuracy
 from bids_odfglow.steps.plan import Planned
 
@@ -52,12 +52,14 @@ class Levels:
             self._compare_with_baselines()
 
     def train(self) -> None:
-        fold = self.settings.fold
-        if fold is None:
-            scans = [planned for planned in self.plan.chosen if planned.is_long]
+        plan, fold = self.plan, self.settings.fold
+        if fold is not None:
+            self._settle_folds()
+            scans = plan.training_scans(fold)
+        elif self.settings.test_fraction is not None:
+            scans = [planned for planned in plan.training_scans(0) if planned in plan.chosen]
         else:
-            self.plan.write_folds()
-            scans = self.plan.training_scans(fold)
+            scans = [planned for planned in plan.chosen if planned.is_long]
         self._fit(scans)
         self._train({fold: scans})
 
@@ -75,49 +77,48 @@ class Levels:
         self._compare_across_participants(results.group.space)
 
     def _fit_and_generate(self, may_train: bool) -> None:
-        plan, models = self.plan, dict[ScanName, tuple[Path, int | None]]()
+        plan, training = self.plan, dict[int | None, list[Planned]]()
         if plan.cross_fitting and may_train:
-            plan.write_folds()
-            needed = {plan.folds[planned.name.participant] for planned in plan.chosen}
-            training = {
-                fold: plan.training_scans(fold)
-                for fold in sorted(needed - {None}, key=str)
-                if fold is not None
-            }
-            self._fit([*plan.chosen, *(scan for scans in training.values() for scan in scans)])
-            if self._fitted(plan.chosen):
-                self._train(dict(training.items()))
-        else:
-            self._fit(plan.chosen)
-        for fits in self._fitted(plan.chosen):
+            self._settle_folds()
+            folds = {plan.folds[planned.name.participant] for planned in plan.chosen}
+            needed = sorted(fold for fold in folds if fold is not None)
+            training = {fold: plan.training_scans(fold) for fold in needed}
+        self._fit([*plan.chosen, *(planned for scans in training.values() for planned in scans)])
+        if chosen := self._fitted(plan.chosen):
+            self._train(training)
+            with outdated.dropping_summaries_on_change(self.context.out, self.results.fits):
+                self._generate(chosen)
+
+    def _generate(self, scans: Sequence[Fits]) -> None:
+        workflows = []
+        for fits in scans:
             if choice := self._model_for(fits.scan.name):
-                models[fits.scan.name] = choice
-            else:
-                self._withdraw_outdated(fits)
-        workflows = (
-            init_generate_wf(self.settings, self.context, self.results.fits[name], *choice)
-            for name, choice in models.items()
-        )
+                workflows.append(init_generate_wf(self.settings, self.context, fits, *choice))
+            elif self.settings.model != "none":
+                outdated.withdraw_generated(self.context.out, fits.scan.name)
         outcome = self._noted(self.runner.run(side_by_side("generate_wf", workflows), "Generating"))
         self.results.generated = outcome.of(Generated)
         seen = {each.fits.scan.name for each in self.results.generated if each.seen_in_training}
         self.results.accuracies = [each for each in outcome.of(Accuracy) if each.name not in seen]
+
+    def _settle_folds(self) -> None:
+        self.plan.write_folds()
+        outdated.withdraw_other_folds(self.context.out, set(self.plan.folds.values()))
 
     def _fit(self, scans: Iterable[Planned]) -> None:
         failed, workflows = {failure.participant for failure in self.results.failures}, []
         for planned in {planned.name: planned for planned in scans}.values():
             if planned.name.participant in failed:
                 continue
-            try:
-                draw = self.plan.draw(planned)
-            except InputError as error:
-                self.results.failures.append(Failure(planned.name.participant, str(error)))
-                continue
+            draw = self.plan.draw(planned)
             workflows.append(
                 init_fit_wf(self.settings, self.context, planned, draw, self.correction)
             )
         outcome = self.runner.run(side_by_side("fit_wf", workflows), "Correcting and fitting")
         self.results.fits = {fits.scan.name: fits for fits in self._noted(outcome).of(Fits)}
+        with outdated.dropping_summaries_on_change(self.context.out, self.results.fits):
+            for name in self.results.fits:
+                outdated.withdraw_if_refitted(self.context.out, name)
 
     def _train(self, scans: dict[int | None, list[Planned]]) -> None:
         training = {fold: fits for fold, each in scans.items() if (fits := self._fitted(each))}
@@ -139,28 +140,22 @@ class Levels:
                 return None
             known = next((model for model in self.results.models if model.fold == fold), None)
             if model := known or self._recall_model(fold):
+                self.results.models += [] if known else [model]
                 return model.path, fold
         self.results.waiting.append(name)
         return None
 
     def _recall_model(self, fold: int) -> Trained | None:
         """A fold's model, if it was trained with these settings on the fits as they now are."""
-        receipts = (
-            Receipt(self.context.out, str(planned.name), "fit_scan")
-            for planned in self.plan.training_scans(fold)
-        )
-        training = [fits for receipt in receipts if (fits := receipt.last_result(Fits))]
-        model: Trained | None = train_node(
-            self.settings, self.context, training, fold
-        ).interface.recall()
-        self.results.models += [model] if model else []
-        return model
-
-    def _withdraw_outdated(self, fits: Fits) -> None:
-        """Generated ODFs must not lie beside tensors that they were not made from."""
-        receipt = Receipt(self.context.out, str(fits.scan.name), "generate_scan")
-        if receipt.last_result(Generated) is None:
-            receipt.withdraw()
+        out = self.context.out
+        last: Trained | None = Receipt(out, "study", f"train_fold_{fold}").last_result(Trained)
+        # Whoever failed before training is missing from the model, whatever OUT holds of them.
+        names = [x.name for x in self.plan.training_scans(fold) if last and x.name in last.scans]
+        training = [Receipt(out, str(name), "fit_scan").last_result(Fits) for name in names]
+        if not training or None in training:
+            return None
+        node = train_node(self.settings, self.context, training, fold)
+        return last if node.interface.recall() else None
 
     def _compare_with_baselines(self) -> None:
         results = self.results

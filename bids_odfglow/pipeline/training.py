@@ -5,15 +5,13 @@ from pathlib import Path
 
 from nipype import Node, Workflow
 
-from bids_odfglow.errors import SettingsError
-from bids_odfglow.io.models import PRETRAINED, read_card
+from bids_odfglow.io.models import PRETRAINED
 from bids_odfglow.io.records import Fits
 from bids_odfglow.pipeline.nodes import Context, step_node
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.recipe import Recipe
 from bids_odfglow.steps.train import train_model
 
-_SLOPPY_STEPS = 20
 _TRAINING_GB = 3.0
 
 
@@ -29,10 +27,13 @@ def training_recipe(settings: Settings) -> Recipe:
     start = (
         None if (settings.model, settings.preset) == ("auto", "paper") else named_model(settings)
     )
-    if start and settings.preset == "paper" and not read_card(start).architecture.resize:
-        raise SettingsError(f"--preset paper cannot start from {settings.model}, which is not one")
-    steps = settings.train_steps or (_SLOPPY_STEPS if settings.sloppy else None)
-    return Recipe(settings.preset, start, steps, settings.reference_volumes, settings.random_seed)
+    return Recipe(
+        settings.preset,
+        start,
+        settings.train_steps,
+        settings.reference_volumes,
+        settings.random_seed,
+    )
 
 
 def train_node(

@@ -53,7 +53,9 @@ def average_references(
         mover = Resampler.of_deformation(
             read_image(registered.warp), affine, brain, scan_affine, mask
         )
-        total += mover.roots(by_blocks(root_of_odf, read_voxels(fits.reference.path, mask)))
+        roots = by_blocks(root_of_odf, read_voxels(fits.reference.path, mask))
+        # A voxel that this scan does not reach is NaN, and is left to the others.
+        total += mover.roots(roots).nan_to_num()
     path = work / f"population-{fold}.safetensors"
     return _save(path, roots=normalize(total, dim=-1), brain=brain.contiguous())
 
@@ -70,7 +72,7 @@ def evaluate_population(
         read_header(template.brain).affine,
         mean["brain"],
     )
-    odfs = by_blocks(odf_of_root, mover.roots(mean["roots"]))
+    odfs = by_blocks(odf_of_root, mover.roots(mean["roots"]).nan_to_num())
     return Accuracy(fits.scan.name, (judge.score("population", odfs),))
 
 

@@ -51,16 +51,22 @@ class Pair:
     reference_volumes: Indices
 
 
-def fit_pair(
-    signal: Tensor, table: GradientTable, short: Indices, reference_volumes: ReferenceVolumes
-) -> Pair:
-    """Fit the short scan, and the reference to what it left out or to everything."""
-    rest = remaining_volumes(table, short) if reference_volumes == "rest" else np.arange(len(table))
+def reference_of(table: GradientTable, short: Indices, choice: ReferenceVolumes) -> Indices:
+    """The volumes that the reference is fitted to."""
+    rest = remaining_volumes(table, short) if choice == "rest" else np.arange(len(table))
     if (left := table[rest].direction_count()) < (needed := harmonic_count(odf.ORDER)):
         raise DataError(
             f"the short scan leaves {left} directions, and the reference ODF needs {needed}; "
             "lower --dti-directions"
         )
+    return rest
+
+
+def fit_pair(
+    signal: Tensor, table: GradientTable, short: Indices, reference_volumes: ReferenceVolumes
+) -> Pair:
+    """Fit the short scan, and the reference to what it left out or to everything."""
+    rest = reference_of(table, short, reference_volumes)
     return Pair(
         fit_tensors(signal.T[short].T, table[short]),
         odf.fit_reference(signal.T[rest].T, table[rest]),

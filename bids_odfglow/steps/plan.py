@@ -19,6 +19,7 @@ from bids_odfglow.io.images import read_header
 from bids_odfglow.io.records import Failure, Scan, ScanName
 from bids_odfglow.io.tables import families, read_participants, write_tsv
 from bids_odfglow.settings import Settings
+from bids_odfglow.steps.fit import reference_of
 from bids_odfglow.steps.folds import Folds, assign_folds
 
 
@@ -84,9 +85,10 @@ class Plan:
         )
         if first.name not in self._draws:
             choices = self.settings.dti_directions, self.settings.random_seed
-            with blaming(planned.scan.runs[0].image):
-                volumes = tuple(draw_short_scan(first.table, *choices).tolist())
-            self._draws[first.name] = Draw(volumes, len(first.table), *choices)
+            with blaming(first.scan.runs[0].image):
+                volumes = draw_short_scan(first.table, *choices)
+                reference_of(first.table, volumes, self.settings.reference_volumes)
+            self._draws[first.name] = Draw(tuple(volumes.tolist()), len(first.table), *choices)
         return self._draws[first.name]
 
     @cached_property

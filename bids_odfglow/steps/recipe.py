@@ -11,11 +11,13 @@ import torch
 from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
+from bids_odfglow.errors import SettingsError
 from bids_odfglow.flow.learning import Learner, TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_SCHEDULE, PRESETS, Schedule
 from bids_odfglow.io.models import ModelCard, load_model, model_name, read_card
 from bids_odfglow.settings import Preset, ReferenceVolumes
+from bids_odfglow.steps.fit import reference_of
 
 _VOXELS_IN_MEMORY = 12_000_000
 _VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000
@@ -34,6 +36,16 @@ class Recipe:
     steps: int | None
     reference_volumes: ReferenceVolumes
     seed: int
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.steps < 1:
+            raise SettingsError(f"training needs at least 1 step, not {self.steps}")
+        if self.preset == "paper" and self.start and not read_card(self.start).architecture.resize:
+            raise SettingsError(f"--preset paper does not fit the model {model_name(self.start)}")
+
+
+Seen = tuple[tuple[str, ...], GradientTable, Sequence[int]]
+"""A training scan's content hashes, its table, and the volumes of its short scan."""
 
 
 def start_learning(
@@ -56,16 +68,14 @@ def start_learning(
     return learner
 
 
-def finish_learning(
-    learner: Learner, recipe: Recipe, scans: Sequence[tuple[tuple[str, ...], GradientTable]]
-) -> ModelCard:
-    """Calibrate a trained model, given each training scan's content hashes and table."""
+def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> ModelCard:
+    """Calibrate a trained model, and describe it."""
     generations = zip(learner.held_out, learner.calibrate(), strict=True)
-    hashes = {digest for digests, _ in scans for digest in digests}
+    hashes = {digest for digests, _, _ in scans for digest in digests}
     return ModelCard(
         architecture=learner.model.architecture,
         schedule=learner.trainer.schedule,
-        target=" and ".join(sorted({_target(table) for _, table in scans})),
+        target=" and ".join(sorted({_target(recipe, table, short) for _, table, short in scans})),
         scans=tuple(sorted(hashes.union(read_card(recipe.start).scans if recipe.start else ()))),
         traits=tuple(Traits.of(s.tensors, s.mask, made.log_likelihood) for s, made in generations),
         history=tuple(learner.trainer.history),
@@ -85,6 +95,7 @@ def _schedule(model: OdfGlow, recipe: Recipe, voxels: int, scans: int) -> Schedu
     )
 
 
-def _target(table: GradientTable) -> str:
+def _target(recipe: Recipe, table: GradientTable, short: Sequence[int]) -> str:
+    table = table[reference_of(table, np.array(short), recipe.reference_volumes)]
     b_values = (f"{round(np.median(table.bvals[shell]), -2):.0f}" for shell in table.shells())
     return f"{reference_model(table).upper()} at b={'/'.join(b_values)}"

@@ -1,5 +1,6 @@
 """One tensor image in, one ODF image out, without BIDS."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from bids_odfglow.io.derivatives import write_sidecar
 from bids_odfglow.io.images import read_header, read_mask, write_voxels
 from bids_odfglow.io.models import load_model, model_name
 from bids_odfglow.io.tensor_layouts import read_tensors
+from bids_odfglow.io.text import read_json
 from bids_odfglow.settings import TensorLayout
 from bids_odfglow.steps.generate import SYNTHETIC_ODF, UNCERTAINTY, describe_generation
 
@@ -68,7 +70,7 @@ def generate_file(
 
 
 def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """An output must not take an input's place, nor that of its sidecar."""
+    """An output may replace only an earlier one of ours, never an input or another file."""
 
     def stem(path: Path) -> Path:
         return path.resolve().with_name(path.name.removesuffix(".gz").removesuffix(".nii"))
@@ -80,6 +82,14 @@ def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         if stem(path) in taken:
             raise InputError(path, "has the name of another file of this command; choose a new one")
         taken.append(stem(path))
+        sidecar = stem(path).with_name(f"{stem(path).name}.json")
+        ours = sidecar.is_file() and read_json(sidecar).get("Synthetic") is True
+        for file in (path, sidecar):
+            if not ours and file.exists() and file.stat().st_size:
+                raise InputError(file, "exists, and is no earlier output; choose a new name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(path.parent, "cannot be written to")
 
 
 def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:

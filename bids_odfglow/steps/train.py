@@ -51,12 +51,11 @@ def train_model(
     with _checkpointing(learner.trainer, checkpoint) as after_step:
         learner.trainer.run(f"Training {name}", after_step)
 
-    card = finish_learning(
-        learner, recipe, [(x.scan.source_hashes, preprocessed_table(x.scan)) for x in scans]
-    )
+    seen = [(x.scan.source_hashes, preprocessed_table(x.scan), x.short_volumes) for x in scans]
+    card = finish_learning(learner, recipe, seen)
     path = save_model(out / "models" / f"{name}.safetensors", learner.model, card)
     checkpoint.unlink(missing_ok=True)
-    return Trained(path, fold)
+    return Trained(path, fold, tuple(fits.scan.name for fits in training))
 
 
 def scan_loader(scans: Sequence[Fits], recipe: Recipe) -> Callable[[int, int], TrainingScan]:

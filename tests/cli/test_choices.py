@@ -65,3 +65,25 @@ def test_a_wrong_settings_file_names_the_cause(resolve, tmp_path, text, message)
     (tmp_path / "s.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         resolve("group --config-file s.toml")
+
+
+def test_adding_a_participant_keeps_the_studys_settings(resolve):
+    remember(resolve("participant --model pretrained --dti-directions 20"))
+    remember(resolve("participant --participant-label 03"))
+    remember(resolve("participant --participant-label 04 --model none"))
+    remember(resolve("train --random-seed 3 --sloppy"))
+    group = resolve("group")
+    assert (group.model, group.dti_directions, group.random_seed) == ("pretrained", 20, 0)
+
+
+def test_a_sloppy_trial_reaches_neither_real_models_nor_later_runs(resolve):
+    remember(resolve("participant --participant-label 01 --sloppy"))
+    remember(earnest := resolve("participant --participant-label 02"))
+    remember(trial := resolve("group --sloppy"))
+    assert (earnest.sloppy, earnest.train_steps, trial.train_steps) == (False, None, None)
+    assert not resolve("group").sloppy
+
+
+def test_folds_replace_a_remembered_split(resolve):
+    remember(resolve("participant --test-fraction 0.2"))
+    assert resolve("group --folds 5").test_fraction is None

@@ -110,3 +110,17 @@ def test_a_bad_file_stops_its_participant_alone(study, tmp_path):
     assert "Traceback" not in ran.stderr
     assert not list(out.glob("sub-02/dwi/*"))
     assert len(list(out.glob("sub-*/dwi/*param-fa_dwimap.nii.gz"))) == 2
+
+
+def test_outdated_results_do_not_stay_beside_new_ones(study, tmp_path):
+    bids, out = study[0], shutil.copytree(study[1], tmp_path / "out")
+    app(bids, out, "participant", *QUICK, "--test-fraction", 0.5)
+    folds = {row["participant_id"]: row["fold"] for row in read_tsv(out / "models" / "folds.tsv")}
+    generated = {path.parts[-3] for path in out.glob("sub-*/dwi/*model-glow*")}
+    assert generated == {label for label, fold in folds.items() if fold == "0"} != set(folds)
+    assert not (out / "models" / "fold-1.safetensors").exists()
+
+    app(bids, out, "participant", *QUICK[:2], "--model", "none", "--reference-volumes", "all")
+    assert not [path for label in long_labels(out) for path in (out / label).rglob("*model-glow*")]
+    assert not (out / "group" / "accuracy.tsv").exists()
+    assert len(json.loads(next(out.rglob("*model-csa*.json")).read_text())["Volumes"]) == 65

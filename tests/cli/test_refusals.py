@@ -28,6 +28,7 @@ def bids(tmp_path_factory):
         ("participant --fold 0", "needs the train level"),
         ("participant --correction fsl", "FSL's eddy and topup are not"),
         ("participant --preset paper", "has no pretrained model"),
+        ("participant --preset paper --model pretrained", "does not fit the model pretrained"),
         ("train", "no scan of 45 directions"),
         ("group --group-by height", "no column height"),
     ],

@@ -4,11 +4,11 @@ from bids_odfglow.io.files import content_hash
 
 
 def results_in(out):
-    """Each result's content hash. Logs and reports name the run, and so differ."""
+    """Each result's content hash. Logs name the run, and so differ."""
     return {
         str(name): content_hash(out / name)
         for name in sorted(path.relative_to(out) for path in out.rglob("*") if path.is_file())
-        if name.parts[0] not in ("logs", "work") and name.suffix != ".html"
+        if name.parts[0] not in ("logs", "work")
     }
 
 

@@ -80,7 +80,7 @@ class Runner:
             crash = self.context.out / "logs" / "crashes" / name
             reason = f"{reason} in {node.name}; see {write_text(crash, stop.traceback)}"
         if stop.ends_run:
-            raise OdfGlowError(reason)
+            raise OSError(reason)
         if self.settings.stop_on_first_crash:
             who = f"sub-{node.participant} failed: " if node.participant else ""
             raise OdfGlowError(who + reason)

@@ -101,6 +101,7 @@ def test_the_plugin_submits_only_what_is_missing_and_outlives_a_dead_job(
     before = set(queue("%A %j %c %m", "all"))
     assert main(command) == 0
     jobs = sorted(line.split()[1:] for line in set(queue("%A %j %c %m", "all")) - before)
+    jobs = [job for job in jobs if not job[0].startswith("report")]
     assert [name.partition(".")[0] for name, *_ in jobs] == ["fit_scan", "preprocess_scan"]
     assert all(cpus == "1" and 1000 < int(memory[:-1]) < 2000 for _, cpus, memory in jobs)
 

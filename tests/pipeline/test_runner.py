@@ -1,7 +1,6 @@
 import pytest
 from nipype import Workflow
 
-from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.records import ScanName
 from bids_odfglow.pipeline.nodes import Context, step_node
 from bids_odfglow.pipeline.resources import Resources
@@ -87,5 +86,5 @@ def test_every_library_keeps_to_the_nodes_threads(runner, threads):
 
 
 def test_a_full_disk_ends_the_run_at_once_and_names_the_file(runner):
-    with pytest.raises(OdfGlowError, match=r"out/[hi]\.txt: No space left on device; make room"):
+    with pytest.raises(OSError, match=r"out/[hi]\.txt: No space left on device; make room"):
         run(runner, h="full", i="full")

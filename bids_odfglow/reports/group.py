@@ -51,7 +51,7 @@ def group_page(study: StudyResults) -> str:
     quality = list(_quality(study))
     histories = {model.path.stem: read_card(model.path).history for model in study.models}
     scores = scores_by_method(study.accuracies)
-    matrix = identity and np.loadtxt(identity.matrix, delimiter="\t", skiprows=1)
+    matrix = np.loadtxt(identity.matrix, delimiter="\t", skiprows=1) if identity else None
     return render(
         "group.html",
         study=study,

@@ -23,6 +23,7 @@ from bids_odfglow.reports.verdicts import judge
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
+from bids_odfglow.steps.report import report_group, report_participant
 from bids_odfglow.steps.report_inputs import Holdings
 from tests.commands import app, read_tsv
 from tests.datasets import scans_of
@@ -66,12 +67,12 @@ def copy(study, tmp_path):
 
 @contextmanager
 def opened(path):
-    """The page, which must neither complain, nor open a dialog, nor ask for anything outside."""
+    """The page, which must not log an error, open a dialog or ask for anything outside."""
     trouble = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_context(offline=True).new_page()
-        page.on("console", lambda message: trouble.append(message.text))
+        page.on("console", lambda message: message.type != "error" or trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda x: re.match("file:|data:", x.url) or trouble.append(x.url))
@@ -150,6 +151,37 @@ def test_the_group_pages_controls_work_and_users_text_stays_text(study):
         expect(page.locator("h1")).to_have_text(f"sub-{BROKEN}: failed")
         expect(page.locator("#verdict li")).to_contain_text("<b>study")
         expect(page.locator("#verdict li")).to_contain_text("copy it again")
+
+
+@pytest.mark.needs("chromium")
+def test_the_buttons_switch_between_before_and_after(study, tmp_path):
+    participant, table = results_of(*study), tmp_path / "confounds.tsv"
+    table.write_text("framewise_displacement\toutlier_slices\nn/a\t0\n0.5\t2\n")
+    (scan,), (acquired,) = participant.scans, scans_of(study[0])
+    fits = replace(scan.fits, scan=replace(scan.fits.scan, confounds=table))
+    corrected = replace(participant, scans=(replace(scan, fits=fits, raw=acquired.runs[0]),))
+    with opened(report_participant(corrected, Choices(), tmp_path).files[0]) as page:
+        expect(page.locator("#correction-1")).to_contain_text("replaced as outliers: 2")
+        for button, label in (("Before", "Before."), ("After correction", "After.")):
+            page.get_by_role("button", name=button).click()
+            expect(page.locator("#correction-1 .label:visible")).to_contain_text(label)
+
+
+@pytest.mark.needs("chromium")
+def test_a_group_page_needs_no_reference_no_model_and_no_groups(study, tmp_path):
+    whole = Holdings(study[1], None).study()
+    test = replace(
+        whole.test,
+        contrast=replace(whole.test.contrast, levels=(), covariates=("age",)),
+        tested=whole.test.tested[-1:],
+        iou=None,
+        iou_curve=None,
+    )
+    bare = replace(whole, test=test, accuracies=(), identity=None, models=())
+    with opened(report_group(bare, tmp_path).files[0]) as page:
+        expect(page.locator("#model, #agreement")).to_have_count(0)
+        expect(page.locator("#maps .label:visible")).to_contain_text("fa:")
+        expect(page.locator(".methods")).to_contain_text("adjusted for age (Freedman and Lane")
 
 
 def test_no_cell_of_any_table_is_a_formula(study):

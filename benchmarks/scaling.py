@@ -1,0 +1,72 @@
+"""How whole runs grow with the cohort, how soon a rerun ends, and how long planning takes."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.commands import budget
+from benchmarks.harness import Row, measure
+from bids_odfglow.io.receipts import Receipt
+from bids_odfglow.io.records import Fits, ScanName
+from bids_odfglow.pipeline.checks import check
+from bids_odfglow.pipeline.nodes import Context
+from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
+from bids_odfglow.pipeline.template import init_template_wf
+from bids_odfglow.settings import Settings
+from bids_odfglow.simulate.cohort import simulate_cohort
+from bids_odfglow.simulate.options import CohortSettings
+
+SMALL, LARGE, PLANNED = 20, 200, 1000
+# Small images and little training leave the bookkeeping, which is what could grow too fast, bare.
+QUICK = "--correction none --train-steps 2 --sloppy --omp-nthreads 1 --nprocs 2 --device cpu"
+
+
+def group_command(folder: Path, participants: int) -> list[object]:
+    bids = folder / f"bids-{participants}"
+    simulate_cohort(bids, CohortSettings(participants=participants, voxel_size=10))
+    return ["bids-odfglow", bids, folder / f"out-{participants}", "group", *QUICK.split()]
+
+
+def link_cohort(source: Path, bids: Path) -> None:
+    """Many participants who all have the files of the first."""
+    for label in (f"sub-{number:04}" for number in range(PLANNED)):
+        (bids / label / "dwi").mkdir(parents=True)
+        for file in (source / "sub-01" / "dwi").iterdir():
+            (bids / label / "dwi" / file.name.replace("sub-01", label)).hardlink_to(file)
+    (bids / "dataset_description.json").hardlink_to(source / "dataset_description.json")
+
+
+def plan(bids: Path, out: Path, fits: Fits) -> None:
+    """Find and validate the scans, draw the folds, and build the graphs with a node a scan."""
+    settings = Settings(bids_dir=bids, output_dir=out, level="participant", device="cpu")
+    checked = check(settings)
+    context, found = Context(out, out, checked.resources), checked.plan
+    assert len(found.folds) == PLANNED
+    everyone = [replace(fits, scan=replace(fits.scan, name=ScanName(x))) for x in found.folds]
+    fitting = (init_fit_wf(settings, context, x, found.draw(x), "builtin") for x in found.chosen)
+    generating = (init_generate_wf(settings, context, x, out, 0) for x in everyone)
+    template = init_template_wf(context, everyone, folder=out, points_folder=out)
+    for name, workflows in {"fit": fitting, "generate": generating, "group": [template]}.items():
+        side_by_side(name, workflows)._generate_flatgraph()
+
+
+def run(long: bool) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        command = group_command(folder, SMALL)
+        small = budget("", command, 0)
+        yield budget(f"A group level of {SMALL} with nothing to do", command, 10, repeats=2)
+
+        link_cohort(folder / f"bids-{SMALL}", folder / "linked")
+        fits = Receipt(folder / f"out-{SMALL}", "sub-01", "fit_scan").last_result(Fits)
+        planned = measure(lambda: plan(folder / "linked", folder / "none", fits))
+        work = f"Planning {PLANNED} participants"
+        yield Row(work, "its budget", planned.seconds, 60, 1, planned.peak_gib)
+
+        if long:
+            growth, command = LARGE / SMALL, group_command(folder, LARGE)
+            limits = growth * small.seconds, round(growth * small.peak_gib, 1)
+            large = budget(f"A group level of {LARGE}", command, *limits)
+            note = f"{SMALL} took {small.seconds:.0f} s and {small.peak_gib:.1f} GiB"
+            yield replace(large, peer=f"{growth:.0f} times that of {SMALL}", note=note)

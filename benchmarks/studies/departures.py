@@ -31,7 +31,7 @@ VARIANTS = {
     "default": (MODEL, TRAINING),
     "reseeded": (MODEL, replace(TRAINING, seed=1)),
     "one-draw": (MODEL, TRAINING),
-    "no-symmetries": (MODEL, replace(TRAINING, symmetries=False)),
+    "no-augmentation": (MODEL, replace(TRAINING, augmented=0)),
     "likelihood-only": (MODEL, replace(TRAINING, distance_weight=0)),
     "no-anchor": (replace(MODEL, anchored=False), TRAINING),
     "cholesky": (replace(MODEL, tensor_chart="cholesky"), TRAINING),

@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="0 scores the pretrained model as it is")
     options = parser.parse_args()
     start = PRETRAINED if (options.start, options.preset) == ("pretrained", "default") else None
-    recipe = Recipe(options.preset, start, options.steps, "rest", seed=0)
+    recipe = Recipe(options.preset, start, options.steps or None, "rest", seed=0)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         scans = fitted_scans(options.hardi, out)

@@ -27,6 +27,8 @@ class Example:
     mask: Tensor
     spacing: tuple[float, ...] | None = None
     """Voxel sizes. Only axes of equal spacing are swapped in augmentation."""
+    extra: bool = False
+    """Whether this is a variation of another example, and so only augmentation."""
 
     def to(self, device: torch.device) -> Self:
         source, target, mask = (x.to(device) for x in (self.source, self.target, self.mask))
@@ -77,18 +79,18 @@ def draw_batch(
     examples: Sequence[Example],
     schedule: Schedule,
     random: np.random.Generator,
+    augment: bool = False,
 ) -> Batch:
     """Patches around random foreground voxels, so that little arithmetic goes to background."""
     size, device = schedule.patch_size, examples[0].source.device
+    examples = [example for example in examples if augment or not example.extra]
     sources, targets, masks = [], [], []
     for choice in random.integers(len(examples), size=schedule.patches):
         example = examples[choice]
         centre = example.voxels[random.integers(len(example.voxels))].numpy()
         corner = np.clip(centre - size // 2, 0, np.maximum(np.array(example.rows.shape) - size, 0))
         window = example.rows[tuple(slice(start, start + size) for start in corner.tolist())]
-        symmetry = example.symmetries[
-            random.integers(len(example.symmetries)) if schedule.symmetries else 0
-        ]
+        symmetry = example.symmetries[random.integers(len(example.symmetries)) if augment else 0]
         rows = pad_background(symmetry.of_grid(window), [size] * window.ndim)
         masks.append(rows >= 0)
         kept = torch.from_numpy(rows.numpy()[masks[-1].numpy()]).to(device, non_blocking=True)

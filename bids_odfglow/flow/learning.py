@@ -1,7 +1,7 @@
 """From scans to a trained and calibrated ODF model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,10 +56,10 @@ class Learner:
 
     def __getitem__(self, index: int) -> Example:
         number, draw = divmod(index, self._draws)
-        if number >= len(self.held_out):
-            return self._example(scan := self._load(number, draw), scan.mask)
-        scan = self._load(number, draw) if draw else self.held_out[number]
-        return self._example(scan, scan.mask & ~self._slabs[number])
+        validates = number < len(self.held_out)
+        scan = self.held_out[number] if validates and not draw else self._load(number, draw)
+        region = scan.mask & ~self._slabs[number] if validates else scan.mask
+        return replace(self._example(scan, region), extra=draw > 0)
 
     def calibrate(self) -> list[Generation]:
         """Set the 90% radius from the slabs, and return what the model makes of their scans."""

@@ -67,15 +67,18 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    steps: int = 800
+    steps: int = 600
     patches: int = 4
     patch_size: int = 16
-    learning_rate: float = 1e-3
+    learning_rate: float = 3e-3
     weight_decay: float = 0.01
     distance_weight: float = 300.0
     """Of the temperature-0 decode's geodesic distance, beside the likelihood in nats a value."""
-    symmetries: bool = True
-    """Turn and mirror each patch by one of the grid's symmetries."""
+    augmented: float = 0.5
+    """The share of the steps, from the start, that use the grid's symmetries and extra examples.
+
+    The rest see the scans as they are, and so learn what is particular to their protocol.
+    """
     pool: int = 32
     """How many examples are in memory at a time."""
     seed: int = 0
@@ -96,6 +99,8 @@ PAPER_ARCHITECTURE = Architecture(
     anchored=False,
     resize=32,
 )
-PAPER_SCHEDULE = Schedule(patches=1, patch_size=32, distance_weight=0, symmetries=False)
+PAPER_SCHEDULE = Schedule(
+    patches=1, patch_size=32, learning_rate=1e-3, distance_weight=0, augmented=0
+)
 
 PRESETS = {"default": (Architecture(), Schedule()), "paper": (PAPER_ARCHITECTURE, PAPER_SCHEDULE)}

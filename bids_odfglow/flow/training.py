@@ -121,7 +121,8 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = share * self.schedule.learning_rate
         random, noise = self._random(_TRAINING, self.step)
-        batch = draw_batch(self.model, self._window(), self.schedule, random)
+        augment = done < self.schedule.augmented
+        batch = draw_batch(self.model, self._window(), self.schedule, random, augment)
         loss = self._losses(batch, noise, bool(self.schedule.distance_weight))[0]
         self.optimizer.zero_grad()
         loss.backward()

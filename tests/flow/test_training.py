@@ -64,7 +64,7 @@ def test_symmetries_turn_grid_tensors_and_odfs_together():
     odfs = odf.odf_of_amplitudes(odf.amplitudes_of_tensor(tensors))
     radial, model = Example(tensors, odfs, torch.ones(4, 4, 4, dtype=torch.bool)), OdfGlow(SMALL)
     schedule = Schedule(patches=100, patch_size=4)
-    batch = draw_batch(model, [radial], schedule, np.random.default_rng(0))
+    batch = draw_batch(model, [radial], schedule, np.random.default_rng(0), augment=True)
     assert len(radial.symmetries) == 48
     assert len(replace(radial, spacing=(2, 2, 4)).symmetries) == 16
     assert_close(batch.source, tensors.repeat(100, 1))

@@ -146,10 +146,11 @@ def pretrain(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model_file", type=Path)
-    parser.add_argument("--scans", type=int, default=1200)
-    parser.add_argument("--window", type=int, default=38, help="voxels a side")
-    parser.add_argument("--steps", type=int, default=12_000)
-    parser.add_argument("--patches", type=int, default=32)
+    parser.add_argument("--scans", type=int, default=450)
+    parser.add_argument("--window", type=int, default=20, help="voxels a side")
+    parser.add_argument("--steps", type=int, default=4500)
+    parser.add_argument("--patches", type=int, default=4)
+    parser.add_argument("--patch-size", type=int, default=14)
     options = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     held_out_seeds = range(HELD_OUT_SEEDS, HELD_OUT_SEEDS + max(1, options.scans // 15))
@@ -160,8 +161,9 @@ def main() -> None:
     schedule = Schedule(
         steps=options.steps,
         patches=options.patches,
-        patch_size=min(20, options.window),
-        learning_rate=3e-3,
+        patch_size=options.patch_size,
+        learning_rate=4e-3,
+        augmented=1,
         pool=options.scans,
     )
     model, card = pretrain(Architecture(), schedule, training, held_out)

@@ -68,7 +68,7 @@ class LearnedChartFlow(nn.Module):
         decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, schedule.steps)
         random = np.random.default_rng(schedule.seed)
         for _ in trange(schedule.steps, desc="Learned chart", disable=None):
-            batch = draw_batch(like, examples, schedule, random)
+            batch = draw_batch(like, examples, schedule, random, augment=True)
             covariances, pictures = map(batch.sites.scatter, (batch.source, batch.target))
             coordinates = self.encoder(pictures.movedim(-1, 1) - 0.5)
             error = (self.decode(coordinates) - pictures).square().mean()

@@ -130,7 +130,13 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.7)
     options = parser.parse_args()
     schedule = Schedule(
-        steps=options.steps, patches=options.batch, patch_size=SIZE, distance_weight=0, pool=10**6
+        steps=options.steps,
+        patches=options.batch,
+        patch_size=SIZE,
+        learning_rate=1e-3,
+        distance_weight=0,
+        augmented=1,
+        pool=10**6,
     )
     try:
         run(options.pictures, options.out, schedule, options.temperature)

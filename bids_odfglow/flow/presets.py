@@ -67,7 +67,7 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    steps: int = 600
+    steps: int = 400
     patches: int = 4
     patch_size: int = 16
     learning_rate: float = 3e-3

@@ -33,9 +33,9 @@ from bids_odfglow.io.models import PRETRAINED, ModelCard, load_model, save_model
 from bids_odfglow.settings import Preset
 from bids_odfglow.stats.design import make_design, relabel
 from bids_odfglow.stats.permutation import permutation_test
-from bids_odfglow.steps.fit import fit_pair, redrawn_pair
+from bids_odfglow.steps.fit import fit_pair
 from bids_odfglow.steps.load import voxel_hash
-from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning
+from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning, varied_pair
 from bids_odfglow.steps.single_file import check_plausible
 
 Image = NDArray[np.float32]
@@ -142,7 +142,7 @@ def train(
         )
         if draw:
             signal, table = each.scan.signal[mask], each.scan.table
-            pair = redrawn_pair(signal, table, each.short_volumes, "rest", [seed, number, draw])
+            pair = varied_pair(signal, table, each.short_volumes, recipe, number, draw)
             tensors, odfs = pair.tensors, pair.reference
         return TrainingScan(tensors, odfs, mask, each.scan.affine, white_matter(mask, fa))
 

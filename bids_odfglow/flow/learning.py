@@ -17,6 +17,12 @@ from bids_odfglow.flow.views import View
 
 VALIDATION_SCANS = 8
 """The first so many scans each give up a slab to validation and calibration."""
+NOISIER_DRAWS = {6: 1.3, 7: 1.7}
+"""These draws are the scan's own with so many times its noise.
+
+Only a study of few scans has that many draws, and it could not otherwise learn that noisier tensors
+mean a wider radius.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +65,7 @@ class Learner:
         validates = number < len(self.held_out)
         scan = self.held_out[number] if validates and not draw else self._load(number, draw)
         region = scan.mask & ~self._slabs[number] if validates else scan.mask
-        return replace(self._example(scan, region), extra=draw > 0)
+        return replace(self._example(scan, region), extra=draw not in (0, *NOISIER_DRAWS))
 
     def calibrate(self) -> list[Generation]:
         """Set the 90% radius from the slabs, and return what the model makes of their scans."""

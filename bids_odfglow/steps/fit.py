@@ -12,7 +12,6 @@ from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.short_scan import (
     Draw,
     describe_protocol,
-    draw_short_scan,
     remaining_volumes,
 )
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
@@ -72,19 +71,6 @@ def fit_pair(
         odf.fit_reference(signal.T[rest].T, table[rest]),
         rest,
     )
-
-
-def redrawn_pair(
-    signal: Tensor,
-    table: GradientTable,
-    short: Indices,
-    reference_volumes: ReferenceVolumes,
-    entropy: list[int],
-) -> Pair:
-    """The fits of another short scan of the same size, which is a further example to train on."""
-    seed = int(np.random.default_rng(entropy).integers(2**62))
-    other = draw_short_scan(table, int(table.weighted[short].sum()), seed)
-    return fit_pair(signal, table, other, reference_volumes)
 
 
 def fit_scan(

@@ -7,17 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
+from bids_odfglow.diffusion.short_scan import draw_short_scan
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.flow.learning import Learner, TrainingScan
+from bids_odfglow.flow.learning import NOISIER_DRAWS, Learner, TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_SCHEDULE, PRESETS, Schedule
+from bids_odfglow.geometry.harmonics import harmonics
 from bids_odfglow.io.models import ModelCard, load_model, model_name, read_card
 from bids_odfglow.settings import Preset, ReferenceVolumes
-from bids_odfglow.steps.fit import reference_of
+from bids_odfglow.simulate.signal import with_noise
+from bids_odfglow.steps.fit import Pair, fit_pair, reference_of
 
 _VOXELS_IN_MEMORY = 12_000_000
 _VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000
@@ -66,6 +70,27 @@ def start_learning(
     if recipe.start is None:
         learner.trainer.standardize()
     return learner
+
+
+def varied_pair(
+    signal: Tensor, table: GradientTable, short: Indices, recipe: Recipe, number: int, draw: int
+) -> Pair:
+    """A further example from one scan: the same with more noise, or another short scan of it."""
+    seed = int(np.random.default_rng([recipe.seed, number, draw]).integers(2**62))
+    if draw in NOISIER_DRAWS:
+        added = _noise_level(signal, table) * math.sqrt(NOISIER_DRAWS[draw] ** 2 - 1)
+        signal = with_noise(signal, 1 / max(added, 1e-12), torch.Generator().manual_seed(seed))
+    else:
+        short = draw_short_scan(table, int(table.weighted[short].sum()), seed)
+    return fit_pair(signal, table, short, recipe.reference_volumes)
+
+
+def _noise_level(signal: Tensor, table: GradientTable) -> float:
+    """The typical voxel's scatter about a smooth function of direction, in the fullest shell."""
+    shell = max(table.shells(), key=len)
+    basis = harmonics(torch.from_numpy(table.directions[shell]), 4 if len(shell) > 20 else 2)
+    unexplained = torch.linalg.svd(basis).U[:, basis.shape[1] :].to(signal)
+    return (signal[:, shell] @ unexplained).square().mean(1).sqrt().median().nan_to_num().item()
 
 
 def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> ModelCard:

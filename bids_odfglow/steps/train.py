@@ -23,8 +23,7 @@ from bids_odfglow.io.gradients import preprocessed_table
 from bids_odfglow.io.images import read_header, read_mask, read_voxels
 from bids_odfglow.io.models import save_model
 from bids_odfglow.io.records import Fits, Trained
-from bids_odfglow.steps.fit import redrawn_pair
-from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning
+from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning, varied_pair
 
 _CHECKPOINT_SECONDS = 30
 
@@ -71,8 +70,7 @@ def scan_loader(scans: Sequence[Fits], recipe: Recipe) -> Callable[[int, int], T
         mask = read_mask(fits.scan.mask)
         if draw:
             table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
-            entropy = [recipe.seed, number, draw]
-            pair = redrawn_pair(signal_of(number), table, short, recipe.reference_volumes, entropy)
+            pair = varied_pair(signal_of(number), table, short, recipe, number, draw)
             tensors, odfs = pair.tensors, pair.reference
         else:
             tensors, odfs = (read_voxels(x.path, mask) for x in (fits.short_tensor, fits.reference))

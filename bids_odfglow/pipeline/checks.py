@@ -45,7 +45,7 @@ def check(settings: Settings) -> Checked:
         _check_training(plan)
     elif settings.model == "auto" and settings.preset == "paper" and not plan.cross_fitting:
         raise SettingsError("--preset paper has no pretrained model, and too few scans are long")
-    if settings.level == "group" and plan.chosen:
+    if settings.level == "group" and plan.chosen and not settings.reports_only:
         from bids_odfglow.pipeline.group import check_design
 
         check_design(settings, [planned.name for planned in plan.chosen])

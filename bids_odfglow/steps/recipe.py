@@ -90,7 +90,7 @@ def _noise_level(signal: Tensor, table: GradientTable) -> float:
     shell = max(table.shells(), key=len)
     basis = harmonics(torch.from_numpy(table.directions[shell]), 4 if len(shell) > 20 else 2)
     unexplained = torch.linalg.svd(basis).U[:, basis.shape[1] :].to(signal)
-    return (signal[:, shell] @ unexplained).square().mean(1).sqrt().median().nan_to_num().item()
+    return float((signal[:, shell] @ unexplained).square().mean(1).sqrt().median().nan_to_num())
 
 
 def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> ModelCard:

@@ -4,12 +4,16 @@ The drawing code is imported inside the steps, since matplotlib and nilearn are 
 a run whose pages are up to date needs neither.
 """
 
+import logging
 from pathlib import Path
 
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.group_results import GroupResult
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report, StudyResults
+
+# Without a writable HOME, matplotlib warns that it keeps its cache in a temporary folder.
+logging.getLogger("matplotlib").setLevel(logging.ERROR)
 
 
 def report_participant(participant: ParticipantResults, choices: Choices, out: Path) -> Report:

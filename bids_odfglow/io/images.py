@@ -178,8 +178,9 @@ def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
         if path.suffix != ".gz":
             yield file
             return
-        # ISA-L is several times as fast as zlib. With no name or time, reruns give equal bytes.
-        with _GZIP("", mode, compresslevel=1, fileobj=file, mtime=0) as stream:
+        # ISA-L is several times as fast as zlib. With no name or time, reruns give equal bytes,
+        # but only at level 3: at 1 and 2, one file in 300 depends on where its buffers lie.
+        with _GZIP("", mode, compresslevel=3, fileobj=file, mtime=0) as stream:
             yield cast("IO[bytes]", stream)
 
 

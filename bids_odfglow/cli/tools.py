@@ -119,7 +119,7 @@ def _generate(
     from bids_odfglow.pipeline.resources import available_processors, choose_device
     from bids_odfglow.steps.single_file import generate_file
 
-    torch.set_num_threads(available_processors())
+    torch.set_num_threads(min(torch.get_num_threads(), available_processors()))
     unlike = generate_file(
         tensor_file,
         odf_file,

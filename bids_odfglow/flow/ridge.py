@@ -16,7 +16,8 @@ from bids_odfglow.geometry.harmonics import harmonic_count, rotate_harmonics
 from bids_odfglow.geometry.symmetries import Symmetry, symmetries
 
 _SHARED = harmonic_count(4) - 1
-_PENALTY = 1e-5
+_PENALTY = 2e-4
+_LEAST_ERROR = 0.1
 _BLOCK = 2**13
 
 Field = tuple[Tensor, Tensor, NDArray[np.float64]]
@@ -26,7 +27,7 @@ Field = tuple[Tensor, Tensor, NDArray[np.float64]]
 def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
     """Weights from 27 tensors' own ODFs to the reference's departure from the middle one.
 
-    The normal equations are averaged over the grid's symmetries, as the flow's patches are turned.
+    As in the flow's training, half of the weight goes to the scans under the grid's symmetries.
     """
     gram, moment, count = torch.zeros(()), torch.zeros(()), 0
     for (tensors, mask, affine), references in scans:
@@ -34,12 +35,16 @@ def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
         blocks = zip(_blocks(tensors, view), view.odfs(references).split(_BLOCK), strict=True)
         for (features, anchor), reference in blocks:
             departure = odf.ROOT_SPHERE.chart(odf.root_of_odf(reference))[0] - anchor
-            gram = gram + (features.T @ features).double()
-            moment = moment + (features.T @ departure).double()
+            # Squared errors over their usual size come nearer to the distance that is scored.
+            weighted = features.T / departure.norm(dim=-1).clamp_min(_LEAST_ERROR)
+            gram = gram + (weighted @ features).double()
+            moment = moment + (weighted @ departure).double()
             count += len(features)
     turns = [_turns(symmetry) for symmetry in symmetries(3)]
-    gram = torch.stack([inputs.T @ gram @ inputs for inputs, _ in turns]).mean(0)
-    moment = torch.stack([inputs.T @ moment @ outputs for inputs, outputs in turns]).mean(0)
+    gram = gram + torch.stack([inputs.T @ gram @ inputs for inputs, _ in turns]).mean(0)
+    moment = moment + torch.stack([inputs.T @ moment @ outputs for inputs, outputs in turns]).mean(
+        0
+    )
     weights: Tensor = torch.linalg.solve(gram + _PENALTY * count * torch.eye(len(gram)), moment)
     return weights.float().contiguous()
 

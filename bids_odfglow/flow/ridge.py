@@ -35,7 +35,7 @@ def fit_ridge(scans: Iterable[tuple[Field, Tensor]]) -> Tensor:
         blocks = zip(_blocks(tensors, view), view.odfs(references).split(_BLOCK), strict=True)
         for (features, anchor), reference in blocks:
             departure = odf.ROOT_SPHERE.chart(odf.root_of_odf(reference))[0] - anchor
-            # Squared errors over their usual size come nearer to the distance that is scored.
+            # Weighted so, squared errors come near the distance that is scored.
             weighted = features.T / departure.norm(dim=-1).clamp_min(_LEAST_ERROR)
             gram = gram + (weighted @ features).double()
             moment = moment + (weighted @ departure).double()

@@ -68,9 +68,9 @@ class Trainer:
         self._pool: dict[int, Example] = {}
         held_out = [example.to(self.device) for example in validation]
         random = self._random(_VALIDATION)[0]
-        self._validation = [
-            draw_batch(model, held_out, schedule, random) for _ in range(_VALIDATION_BATCHES)
-        ]
+        # Fewer in a short run, which would otherwise spend most of its time validating.
+        batches = min(_VALIDATION_BATCHES, math.ceil(schedule.steps / (2 * _VALIDATIONS)))
+        self._validation = [draw_batch(model, held_out, schedule, random) for _ in range(batches)]
 
     def standardize(self) -> None:
         """Fit the actnorms of a model that has never been trained."""

@@ -20,8 +20,7 @@ VALIDATION_SCANS = 8
 NOISIER_DRAWS = {6: 1.3, 7: 1.7}
 """These draws are the scan's own with so many times its noise.
 
-Only a study of few scans has that many draws, and it could not otherwise learn that noisier tensors
-mean a wider radius.
+Only a study of few scans has that many draws, and it would otherwise see little variety of noise.
 """
 
 

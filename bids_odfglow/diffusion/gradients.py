@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bids_odfglow.geometry.symmetries import voxel_axes
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
@@ -84,13 +86,6 @@ def distinct(directions: Floats) -> list[int]:
         if not repeats[kept].any():
             kept.append(index)
     return kept
-
-
-def voxel_axes(affine: Floats) -> Floats:
-    """The orthogonal matrix whose columns are the grid's axes, in scanner axes."""
-    columns = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    left, _, right = np.linalg.svd(columns)
-    return np.asarray(left @ right)
 
 
 def bvec_axes(affine: Floats) -> Floats:

@@ -1,40 +1,25 @@
 """The order in which a grid's voxels are stored, which no result may depend on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import Floats, voxel_axes
+from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.series import PhaseEncoding
-from bids_odfglow.geometry.symmetries import nearest_ras
+from bids_odfglow.geometry.symmetries import Symmetry, nearest_ras, voxel_axes
 
 RAS = np.eye(4)
 
 
-@dataclass(frozen=True)
-class Reordering:
-    """New axis i is old axis `order[i]`, and runs backwards if i is in `flipped`."""
-
-    order: tuple[int, ...]
-    flipped: tuple[int, ...]
+class Reordering(Symmetry):
+    """A symmetry as it acts on a scan: on its shape, affine and phase encoding too."""
 
     @classmethod
     def between(cls, affine: Floats, like: Floats = RAS) -> Self:
         """The reordering that points a grid's axes most nearly along those of another."""
-        symmetry, _ = nearest_ras(torch.from_numpy(voxel_axes(like).T @ affine[:3, :3]))
-        return cls(symmetry.order, tuple(new for new in range(3) if symmetry.signs[new] < 0))
-
-    def inverse(self) -> Self:
-        order = tuple(self.order.index(old) for old in range(3))
-        return replace(self, order=order, flipped=tuple(self.order[new] for new in self.flipped))
-
-    def values(self, image: Tensor) -> Tensor:
-        """An image (x, y, z, ...) in the new order."""
-        moved = image.permute(*self.order, *range(3, image.ndim))
-        return moved.flip(self.flipped) if self.flipped else moved
+        symmetry, _ = nearest_ras(voxel_axes(like).T @ affine[:3, :3])
+        return cls(symmetry.order, symmetry.flipped)
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[old] for old in self.order)

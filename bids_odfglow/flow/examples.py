@@ -91,7 +91,7 @@ def draw_batch(
         corner = np.clip(centre - size // 2, 0, np.maximum(np.array(example.rows.shape) - size, 0))
         window = example.rows[tuple(slice(start, start + size) for start in corner.tolist())]
         symmetry = example.symmetries[random.integers(len(example.symmetries)) if augment else 0]
-        rows = pad_background(symmetry.of_grid(window), [size] * window.ndim)
+        rows = pad_background(symmetry.values(window), [size] * window.ndim)
         masks.append(rows >= 0)
         kept = torch.from_numpy(rows.numpy()[masks[-1].numpy()]).to(device, non_blocking=True)
         source, target = model.turn(example.source[kept], example.target[kept], symmetry)

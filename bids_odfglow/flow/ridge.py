@@ -64,7 +64,7 @@ def _turns(symmetry: Symmetry) -> tuple[Tensor, Tensor]:
     """What a symmetry does to a row of features, and to a row of coordinates."""
     identity = torch.eye(odf.ROOT_SPHERE.size, dtype=torch.float64)
     turn = rotate_harmonics(identity, symmetry.matrix)[1:, 1:]
-    moves = torch.eye(27).double()[:, symmetry.of_grid(torch.arange(27).view(3, 3, 3)).flatten()]
+    moves = torch.eye(27).double()[:, symmetry.values(torch.arange(27).view(3, 3, 3)).flatten()]
     shared = torch.kron(moves.contiguous(), turn[:_SHARED, :_SHARED].contiguous())
     return torch.block_diag(shared, turn[_SHARED:, _SHARED:], identity[:1, :1]), turn
 

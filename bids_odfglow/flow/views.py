@@ -22,8 +22,8 @@ class View:
     def __init__(self, mask: Tensor, affine: NDArray[np.float64], resize: int | None) -> None:
         if not mask.any():
             raise DataError("the mask is empty")
-        symmetry, self._axes = nearest_ras(torch.tensor(affine, dtype=torch.float64))
-        rows = symmetry.of_grid(row_numbers(mask)[bounding_box(mask)])
+        symmetry, self._axes = nearest_ras(affine)
+        rows = symmetry.values(row_numbers(mask)[bounding_box(mask)])
         self._native = rows >= 0
         self._order = rows[self._native]
         self.mask = self._native

@@ -8,7 +8,7 @@ from torch import Tensor
 from bids_odfglow.geometry.flat import Euclidean, PositiveReals
 from bids_odfglow.geometry.frames import antithetic_noise
 from bids_odfglow.geometry.manifold import Manifold
-from bids_odfglow.geometry.matrices import pack, spectral, unpack
+from bids_odfglow.geometry.matrices import multiplicities, spectral, unpack
 from bids_odfglow.geometry.product import Product
 from bids_odfglow.geometry.spd import SPD
 from bids_odfglow.geometry.sphere import Sphere, sinc
@@ -81,7 +81,7 @@ def volume_growth(manifold: Manifold, x: Tensor, v: Tensor) -> Tensor:
             return (manifold.n - 1) * (length.cos() / sinc(length) - 1)
         case SPD():
             # Theta is the product of sinh(s) / s over half the gaps s between v's eigenvalues.
-            frobenius = pack(2 - torch.eye(manifold.n).to(v)).sqrt()
+            frobenius = multiplicities(manifold.n, v).sqrt()
             values = spectral(torch.exp, unpack(manifold.components(x, v) / frobenius))[1].log()
             gaps = (values[..., None] - values[..., None, :]).abs().clamp_min(1e-6) / 2
             return (gaps / gaps.tanh() - 1).sum((-2, -1)) / 2

@@ -26,6 +26,17 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.unflatten(torch.stack(entries, -1), -1, (n, n))
 
 
+def multiplicities(n: int, like: Tensor) -> Tensor:
+    """How often each packed entry stands in its matrix. Their roots make lengths Frobenius's."""
+    return pack(2 - torch.eye(n, dtype=like.dtype, device=like.device))
+
+
+def quadratic_forms(vectors: Tensor) -> Tensor:
+    """For each vector u (..., n), the row whose product with a packed A is u' A u."""
+    outer = pack(vectors[..., :, None] * vectors[..., None, :])
+    return outer * multiplicities(vectors.shape[-1], vectors)
+
+
 def congruence(transform: Tensor, packed: Tensor) -> Tensor:
     """A X A' for packed X: this turns a tensor when A is a rotation."""
     return pack(transform @ unpack(packed) @ transform.mT)

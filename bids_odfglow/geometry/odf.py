@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from bids_odfglow.geometry.harmonics import harmonic_count, harmonic_order, harmonics
-from bids_odfglow.geometry.matrices import pack, spectral, unpack
+from bids_odfglow.geometry.matrices import pack, quadratic_forms, spectral, unpack
 from bids_odfglow.geometry.sphere import Sphere
 
 ROOT_ORDER = 8
@@ -98,8 +98,7 @@ def amplitudes_of_tensor(tensors: Tensor) -> Tensor:
 def _quadratic_forms(dtype: torch.dtype, device: torch.device) -> Tensor:
     """The matrix (6, 181) that takes a packed A to u' A u."""
     with torch.inference_mode(False):
-        outer = odf_directions()[:, :, None] * odf_directions()[:, None, :]
-        return pack(outer * (2 - torch.eye(3))).T.to(device, dtype)
+        return quadratic_forms(odf_directions()).T.to(device, dtype)
 
 
 def _relative_inverse(eigenvalues: Tensor) -> Tensor:

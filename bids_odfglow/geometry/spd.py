@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.geometry.manifold import Manifold
-from bids_odfglow.geometry.matrices import congruence, pack, spectral, unpack
+from bids_odfglow.geometry.matrices import congruence, multiplicities, pack, spectral, unpack
 
 
 def _apply(function: Callable[[Tensor], Tensor], packed: Tensor) -> Tensor:
@@ -97,8 +97,7 @@ class SPD(Manifold):
         return congruence(torch.matrix_exp(generator.unflatten(-1, (self.n, self.n))), x)
 
     def _frobenius(self, like: Tensor) -> Tensor:
-        """Weights that count each packed off-diagonal entry twice in a sum of squares."""
-        return pack(2 - torch.eye(self.n, dtype=like.dtype, device=like.device)).sqrt()
+        return multiplicities(self.n, like).sqrt()
 
     @staticmethod
     def _at_identity(function: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices, bvec_axes, voxel_axes
+from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices, bvec_axes
 from bids_odfglow.errors import InputError
+from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.images import read_header
 from bids_odfglow.io.records import Preprocessed, Run, Scan

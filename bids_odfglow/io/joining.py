@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bids_odfglow.diffusion.gradients import Floats, GradientTable, voxel_axes
+from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.errors import InputError
+from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.io.images import Header
 from bids_odfglow.io.records import Run, Scan, ScanName
 from bids_odfglow.io.sidecars import Metadata

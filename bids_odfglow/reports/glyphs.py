@@ -8,9 +8,9 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import voxel_axes
 from bids_odfglow.geometry.harmonics import harmonic_order, harmonics
 from bids_odfglow.geometry.matrices import eigh, unpack
+from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.reports.slices import AXIAL, CORONAL, Cut, Slicer, plane
 
 PIXELS = 40

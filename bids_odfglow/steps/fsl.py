@@ -12,11 +12,12 @@ from scipy.spatial.transform import Rotation
 from bids_odfglow.diffusion.correction import Confounds, Corrected, join_runs, results
 from bids_odfglow.diffusion.correction.chain import why_unregistrable
 from bids_odfglow.diffusion.correction.susceptibility import opposed_pair
-from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices, bvec_axes, voxel_axes
+from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices, bvec_axes
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.storage import Reordering
 from bids_odfglow.errors import DataError
+from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.io.gradients import write_table
 from bids_odfglow.io.images import empty_image, read_header, read_volumes, write_image
 from bids_odfglow.steps.load import Loaded

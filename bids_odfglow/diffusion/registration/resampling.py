@@ -13,7 +13,7 @@ from bids_odfglow.diffusion.tensor import by_blocks, mean_diffusivity
 from bids_odfglow.geometry.fields import interpolate
 from bids_odfglow.geometry.flat import Euclidean
 from bids_odfglow.geometry.harmonics import rotate_harmonics
-from bids_odfglow.geometry.matrices import congruence, pack, spectral, unpack
+from bids_odfglow.geometry.matrices import congruence, multiplicities, pack, spectral, unpack
 from bids_odfglow.geometry.odf import ROOT_SPHERE
 
 LEAST_DIFFUSIVITY = 0.05
@@ -70,7 +70,7 @@ class Resampler:
             return pack(spectral(lambda values: values.maximum(floor).log(), unpack(block))[0])
 
         turned = congruence(self.rotations, self.scalars(by_blocks(logarithm, tensors)))
-        return turned * pack(2 - torch.eye(3).to(turned)).sqrt()
+        return turned * multiplicities(3, turned).sqrt()
 
     def roots(self, roots: Tensor) -> Tensor:
         """Root ODFs (scan voxels, 45)."""

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from bids_odfglow.diffusion.accuracy import white_matter
+from bids_odfglow.diffusion.coherence import check_tensors
 from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.mask import brain_mask
-from bids_odfglow.diffusion.novelty import Novelty, novelty
+from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.short_scan import draw_short_scan
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
@@ -113,7 +114,8 @@ class Model:
         rows = field[brain]
         check_plausible(rows)
         made = generation.generate(self.network, rows, brain, affine)
-        unlike = novelty(rows, brain, affine, made.log_likelihood, self.card.traits)
+        traits = Traits.of(rows, brain, made.log_likelihood)
+        unlike = novelty(traits, check_tensors(rows, brain, affine), self.card.traits)
         odfs, radius, likelihood = (
             _image(x, brain) for x in (made.odfs, made.radius, made.log_likelihood)
         )

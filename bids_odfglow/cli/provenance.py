@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bids_odfglow import __version__
 from bids_odfglow.cli.terminal import log
+from bids_odfglow.io.derivatives import sidecar_of
 from bids_odfglow.io.files import explain, write_json
 from bids_odfglow.io.jobs import job_in
 from bids_odfglow.io.receipts import files_in, remembered_hash
@@ -69,7 +70,7 @@ def _inputs(settings: Settings, checked: Checked, results: Results) -> set[Path]
         if each.name == name
     ]
     images = [run.image for scan in scans for run in (*scan.runs, *scan.opposed)]
-    sidecars = [image.with_name(f"{image.name.partition('.')[0]}.json") for image in images]
+    sidecars = list(map(sidecar_of, images))
     given = [getattr(settings, name) for name in STUDY_FIELDS]
     table = settings.bids_dir / "participants.tsv"
     return set(files_in([scans, sidecars, given, table, named_model(settings)]))

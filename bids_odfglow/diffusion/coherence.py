@@ -28,6 +28,7 @@ from bids_odfglow.geometry.matrices import unpack
 _SIGNS = ((1, 1, 1), (-1, 1, 1), (1, -1, 1), (1, 1, -1))
 CHANGES = np.array([np.diag(s)[:, o] for o, s in product(permutations(range(3)), _SIGNS)], float)
 
+_SCANNER_AXES = np.eye(3)
 _LEAST_FA = 0.2
 _WORKING_MM = 2.6
 _BLOCK_MM = 15.0
@@ -88,7 +89,9 @@ def check_gradients(
     return check_tensors(tensors, inside, series.affine * [*merged, 1], stored_axes)
 
 
-def check_tensors(tensors: Tensor, mask: Tensor, affine: Floats, stored_axes: Floats) -> Verdict:
+def check_tensors(
+    tensors: Tensor, mask: Tensor, affine: Floats, stored_axes: Floats = _SCANNER_AXES
+) -> Verdict:
     """The same, from packed tensors (mask voxels, 6) in scanner axes."""
     merged, fine = _merging(affine, mask.shape), torch.zeros(*mask.shape, 6)
     fine[mask.cpu()] = (tensors / mean_diffusivity(tensors).clamp_min(1e-12)[:, None]).to(fine)

@@ -8,8 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.coherence import check_tensors
-from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.coherence import Verdict
 from bids_odfglow.diffusion.tensor import mean_diffusivity
 
 # How far beyond the training scans a trait may lie before the score passes 1. Healthy adults on one
@@ -48,15 +47,11 @@ class Novelty:
     causes: tuple[str, ...]
 
 
-def novelty(
-    tensors: Tensor, mask: Tensor, affine: Floats, log_likelihood: Tensor, seen: Sequence[Traits]
-) -> Novelty:
-    """Compare tensors (voxels, 6) in scanner axes with the traits of the training scans."""
-    traits = Traits.of(tensors, mask, log_likelihood)
+def novelty(traits: Traits, verdict: Verdict, seen: Sequence[Traits]) -> Novelty:
+    """Compare a scan's traits with the training scans'. The verdict is in scanner axes."""
     diffusivity = _beyond(traits.diffusivity, [each.diffusivity for each in seen])
     roughness = _beyond(traits.roughness, [each.roughness for each in seen])
     shortfall = min(each.log_likelihood for each in seen) - traits.log_likelihood
-    verdict = check_tensors(tensors, mask, affine, torch.eye(3, dtype=torch.float64).numpy())
     findings = {
         f"its diffusivity is {diffusivity:.3g} times the nearest training scan's "
         "(another b-value, tissue or unit?)": abs(math.log(diffusivity, _DIFFUSIVITY_RATIO)),

@@ -39,9 +39,12 @@ def raw_uri(source: str) -> str:
     return f"bids:raw:{source}"
 
 
+def sidecar_of(image: Path) -> Path:
+    return image.with_name(image.name.removesuffix(".gz")).with_suffix(".json")
+
+
 def write_sidecar(image: Path, content: Mapping[str, object]) -> Path:
-    stem = image.name.removesuffix(".gz").rpartition(".")[0]
-    return write_json(image.with_name(f"{stem}.json"), content)
+    return write_json(sidecar_of(image), content)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bids_odfglow.diffusion.novelty import Novelty, novelty
+from bids_odfglow.diffusion.coherence import check_tensors
+from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
 from bids_odfglow.flow.generation import generate, sample
 from bids_odfglow.io.derivatives import ODF_ENCODING, MapWriter
 from bids_odfglow.io.files import content_hash
@@ -39,7 +40,8 @@ def generate_scan(
     mask, affine = read_mask(fits.scan.mask), read_header(fits.scan.mask).affine
     tensors = read_voxels(fits.short_tensor.path, mask)
     made = generate(model, tensors, mask, affine)
-    unlike = novelty(tensors, mask, affine, made.log_likelihood, card.traits)
+    traits = Traits.of(tensors, mask, made.log_likelihood)
+    unlike = novelty(traits, check_tensors(tensors, mask, affine), card.traits)
     seen = not set(card.scans).isdisjoint(fits.scan.source_hashes)
 
     writer = MapWriter(out, fits.scan.name, mask, affine, (fits.short_tensor.path,))

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.coherence import check_tensors
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.novelty import Novelty, novelty
+from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
 from bids_odfglow.diffusion.tensor import mean_diffusivity
 from bids_odfglow.errors import DataError, InputError, blaming
 from bids_odfglow.flow.generation import generate
-from bids_odfglow.io.derivatives import write_sidecar
+from bids_odfglow.io.derivatives import sidecar_of, write_sidecar
 from bids_odfglow.io.images import read_header, read_mask, write_voxels
 from bids_odfglow.io.models import load_model, model_name
+from bids_odfglow.io.names import IMAGE_EXTENSIONS
 from bids_odfglow.io.tensor_layouts import read_tensors
 from bids_odfglow.io.text import read_json
 from bids_odfglow.settings import TensorLayout
@@ -48,10 +49,8 @@ def generate_file(
     tensors = tensors * UNITS[units]
     with blaming(tensor_file):
         check_plausible(tensors)
-    if (
-        not trust_axes
-        and (verdict := check_tensors(tensors, mask, affine, np.eye(3))).clearly_wrong
-    ):
+    verdict = check_tensors(tensors, mask, affine)
+    if verdict.clearly_wrong and not trust_axes:
         raise InputError(
             tensor_file,
             f"read as {layout}, its fibres look flipped or swapped (they run far more coherently "
@@ -59,7 +58,7 @@ def generate_file(
             "or add --trust-gradients",
         )
     made = generate(model, tensors, mask, affine)
-    unlike = novelty(tensors, mask, affine, made.log_likelihood, card.traits)
+    unlike = novelty(Traits.of(tensors, mask, made.log_likelihood), verdict, card.traits)
     common = describe_generation(model_name(model_file), model_file, card, unlike)
     outputs = [(odf_file, made.odfs, SYNTHETIC_ODF), (uncertainty_file, made.radius, UNCERTAINTY)]
     for path, values, fields in outputs:
@@ -71,25 +70,21 @@ def generate_file(
 
 def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> None:
     """An output may replace only an earlier one of ours, never an input or another file."""
-
-    def stem(path: Path) -> Path:
-        return path.resolve().with_name(path.name.removesuffix(".gz").removesuffix(".nii"))
-
-    taken = [stem(path) for path in inputs if path]
+    taken = [sidecar_of(path.resolve()) for path in inputs if path]
     for path in filter(None, outputs):
-        if not path.name.endswith((".nii", ".nii.gz")):
+        if not path.name.endswith(IMAGE_EXTENSIONS):
             raise InputError(path, "must end in .nii or .nii.gz")
-        if stem(path) in taken:
+        if sidecar_of(path.resolve()) in taken:
             raise InputError(path, "has the name of another file of this command; choose a new one")
-        taken.append(stem(path))
-        sidecar = stem(path).with_name(f"{stem(path).name}.json")
+        taken.append(sidecar_of(path.resolve()))
+        sidecar = sidecar_of(path)
         ours = sidecar.is_file() and read_json(sidecar).get("Synthetic") is True
         for file in (path, sidecar):
             if not ours and file.exists() and file.stat().st_size:
                 raise InputError(file, "exists, and is no earlier output; choose a new name")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK):
-            raise InputError(path.parent, "cannot be written to")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(folder, "is not a folder that can be written to")
 
 
 def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:

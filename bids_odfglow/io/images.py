@@ -1,21 +1,21 @@
 """NIfTI images, read and written one volume at a time."""
 
-import gzip
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import Literal, cast
 
 import nibabel as nib
 import numpy as np
 import torch
-from isal import igzip, isal_zlib
+from isal import igzip_threaded, isal_zlib
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
+from nibabel.volumeutils import apply_read_scaling
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
@@ -29,11 +29,11 @@ MAX_VOLUMES = 4096
 MAX_VALUES = 2**33
 """32 GiB in memory, and eight times an HCP scan."""
 
-# ISA-L's annotations cover neither of these.
-_GZIP = cast("type[gzip.GzipFile]", igzip.IGzipFile)
+# ISA-L's annotations do not cover this.
 _ZLIB_ERROR = cast("type[Exception]", isal_zlib.error)
 _DAMAGE = (EOFError, OSError, ValueError, ImageFileError, HeaderDataError, _ZLIB_ERROR)
 
+_READ_AHEAD = 2**22
 _DEFLATE_RATIO = 1032
 """The most that gzip can shrink anything."""
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
@@ -89,23 +89,32 @@ def read_mask(path: Path) -> Tensor:
     return (read_image(path)[..., 0] > 0).contiguous()
 
 
-def read_voxels(path: Path, mask: Tensor) -> Tensor:
-    """`read_image(path)[mask]`, (voxels, volumes), without holding the background in memory."""
-    positions = _file_positions(mask)
-    values = torch.empty(read_header(path).volumes, len(positions))
-    for row, volume in zip(values, read_volumes(path), strict=True):
-        torch.index_select(volume.permute(2, 1, 0).reshape(-1), 0, positions, out=row)
-    return values.T
+def read_voxels(path: Path, mask: Tensor, volumes: Sequence[int] | None = None) -> Tensor:
+    """`read_image(path)[mask][:, volumes]`, without holding the rest in memory.
+
+    The result is (voxels, volumes), and each volume's values are adjacent.
+    """
+    volumes = range(read_header(path).volumes) if volumes is None else volumes
+    positions, rows = _file_positions(mask).numpy(), {x: row for row, x in enumerate(volumes)}
+    values = np.empty((len(rows), len(positions)), np.float32)
+    for index, volume in enumerate(read_volumes(path)):
+        if index in rows:
+            # In its default mode, `take` fills a buffer first.
+            volume.numpy().ravel("F").take(positions, out=values[rows[index]], mode="clip")
+    return torch.from_numpy(values).T
 
 
 def read_volumes(path: Path) -> Iterator[Tensor]:
     """Each volume (x, y, z) in turn, in float32."""
-    header, kind = read_header(path), type(_load(path))
+    header, stored = read_header(path), cast("ArrayProxy", _load(path).dataobj)
     with _naming_damage(path), _open(path, "rb") as stream:
-        proxy = cast("ArrayProxy", kind.from_stream(cast("io.IOBase", stream)).dataobj)
-        stored = proxy.reshape((*header.shape, header.volumes))
-        for index in range(header.volumes):
-            yield torch.from_numpy(np.array(stored[..., index], dtype=np.float32))
+        stream.read(stored.offset)
+        for _ in range(header.volumes):
+            values = np.empty(math.prod(header.shape), stored.dtype)
+            if stream.readinto(values.view(np.uint8).data) < values.nbytes:
+                raise EOFError("it ends early")
+            volume = apply_read_scaling(values, stored.slope, stored.inter)
+            yield torch.from_numpy(np.asarray(volume, np.float32).reshape(header.shape, order="F"))
         # gzip checks its checksum only at the end of the file.
         stream.read()
 
@@ -172,16 +181,18 @@ def _affine(path: Path, image: nib.Nifti1Image) -> Floats:
     return affine
 
 
-@contextmanager
-def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
-    with path.open(mode) as file:
-        if path.suffix != ".gz":
-            yield file
-            return
-        # ISA-L is several times as fast as zlib. With no name or time, reruns give equal bytes,
+def _open(path: Path, mode: Literal["rb", "wb"]) -> io.BufferedIOBase:
+    if path.suffix != ".gz":
+        return cast("io.BufferedIOBase", path.open(mode))
+    threads = torch.get_num_threads()
+    if mode == "rb":
+        # With a thread to spare, the next volume is inflated while the caller works on the last.
+        stream = igzip_threaded.open(path, mode, threads=threads - 1, block_size=_READ_AHEAD)
+    else:
+        # ISA-L is several times as fast as zlib. Its bytes are the same on any number of threads,
         # but only at level 3: at 1 and 2, one file in 300 depends on where its buffers lie.
-        with _GZIP("", mode, compresslevel=3, fileobj=file, mtime=0) as stream:
-            yield cast("IO[bytes]", stream)
+        stream = igzip_threaded.open(path, mode, compresslevel=3, threads=threads)
+    return cast("io.BufferedIOBase", stream)
 
 
 @contextmanager

@@ -77,10 +77,10 @@ def evaluate_scan(generated: Generated) -> Accuracy:
 
 def _direct_fit(fits: Fits, mask: Tensor) -> Tensor:
     """CSA of order 4 on the short scan's b0s and its fullest shell."""
-    volumes = torch.tensor(fits.short_volumes)
-    table = preprocessed_table(fits.scan)[volumes.tolist()]
+    table = preprocessed_table(fits.scan)[list(fits.short_volumes)]
     used = [*table.b0.nonzero()[0].tolist(), *max(table.shells(), key=len).tolist()]
-    return fit_csa(read_voxels(fits.scan.dwi, mask).T[volumes[used]].T, table[used], _DIRECT_ORDER)
+    signal = read_voxels(fits.scan.dwi, mask, [fits.short_volumes[index] for index in used])
+    return fit_csa(signal, table[used], _DIRECT_ORDER)
 
 
 def write_accuracy(accuracies: Sequence[Accuracy], out: Path) -> Path:

@@ -30,6 +30,24 @@ def test_written_voxels_are_where_nibabel_and_the_reader_find_them(tmp_path):
     np.testing.assert_array_equal(nib.load(whole).get_fdata(), VALUES)
     np.testing.assert_array_equal(nib.load(part).get_fdata(), values * mask[..., None])
     assert torch.equal(read_voxels(whole, mask), values[mask])
+    assert torch.equal(read_voxels(whole, mask, [3, 0]), values[mask][:, [3, 0]])
+
+
+@pytest.fixture
+def set_threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+def test_threads_change_neither_the_bytes_written_nor_the_values_read(tmp_path, set_threads):
+    values = torch.randn(70, 70, 70, 5, generator=torch.Generator().manual_seed(0)).relu()
+    files = set()
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        path = write_image(tmp_path / f"{threads}.nii.gz", values, AFFINE)
+        assert torch.equal(read_image(path), values)
+        files.add(path.read_bytes())
+    assert len(files) == 1
 
 
 def test_the_qform_stands_in_for_an_sform_of_code_0(tmp_path):
@@ -74,7 +92,9 @@ def test_a_header_alone_is_enough_to_refuse_an_image(tmp_path, change, message):
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
 @pytest.mark.parametrize("end", [0, 100, 1500, -3])
-def test_a_truncated_image_is_named(tmp_path, name, end):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_truncated_image_is_named(tmp_path, set_threads, name, end, threads):
+    set_threads(threads)
     path = write_image(tmp_path / name, torch.from_numpy(VALUES), AFFINE)
     path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(InputError, match=f"{name}: not a whole NIfTI image"):

@@ -16,6 +16,8 @@ _PEAK_NEIGHBOURS = 8
 _PEAK_SHARE = 0.5
 _PEAK_SEPARATION_DEGREES = 25
 _MOST_PEAKS = 3
+_PEAK_CANDIDATES = 12
+_PEAK_BLOCK = 240
 
 
 def white_matter(mask: Tensor, fa: Tensor) -> Tensor:
@@ -47,19 +49,26 @@ def peaks(odfs: Tensor) -> Tensor:
     A peak reaches half of the ODF's range and lies 25 degrees from any higher one, as in DIPY.
     """
     directions, neighbours = (x.to(odfs.device) for x in _peak_sphere())
-    directions = directions.to(odfs)
-    values = harmonics(directions, harmonic_order(odfs.shape[-1])) @ odfs.T
-    values -= values.amin(0).clamp_min(0)
-    is_peak = values > _PEAK_SHARE * values.amax(0).clamp_min(1e-5)
-    for neighbour in neighbours.T:
-        is_peak &= values >= values[neighbour]
-    heights, found = (values * is_peak).T, []
+    basis = harmonics(directions, harmonic_order(odfs.shape[-1])).to(odfs)
+    maxima = [_local_maxima(basis @ block.T, neighbours) for block in odfs.split(_PEAK_BLOCK)]
+    heights, places = (torch.cat(parts) for parts in zip(*maxima, strict=True))
+    candidates, found = directions.to(odfs)[places], []
     for _ in range(_MOST_PEAKS):
-        height, index = heights.max(-1)
-        found.append(directions[index] * (height > 0)[:, None])
-        near = (found[-1] @ directions.T).abs() > np.cos(np.radians(_PEAK_SEPARATION_DEGREES))
-        heights = heights * ~near
-    return torch.stack(found, 1)
+        height, index = heights.max(-1, keepdim=True)
+        found.append(candidates.take_along_dim(index[..., None], 1) * (height > 0)[..., None])
+        cosines = (found[-1] * candidates).sum(-1).abs()
+        heights = heights * (cosines <= np.cos(np.radians(_PEAK_SEPARATION_DEGREES)))
+    return torch.cat(found, 1)
+
+
+def _local_maxima(values: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+    """The heights and places (voxels, k) of the highest, from values (directions, voxels)."""
+    values -= values.amin(0).clamp_min(0)
+    needed = (_PEAK_SHARE * values.amax(0).clamp_min(1e-5)).expand_as(values).clone()
+    for neighbour in neighbours.T:
+        torch.maximum(needed, values.index_select(0, neighbour), out=needed)
+    heights, places = values.mul_(needed.le_(values)).T.topk(_PEAK_CANDIDATES)
+    return heights, places
 
 
 def crossing_errors(predicted: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:

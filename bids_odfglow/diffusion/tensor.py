@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.errors import DataError
-from bids_odfglow.geometry.matrices import eigh, pack, spectral, unpack
+from bids_odfglow.geometry.matrices import eigh, pack, quadratic_forms, spectral, unpack
 
 MIN_SIGNAL = 1e-4
 """DIPY's floor under the signal, which keeps its logarithm finite."""
@@ -18,7 +18,8 @@ _MAX_CONDITION = 1e3
 
 def by_blocks(function: Callable[[Tensor], Tensor], voxels: Tensor) -> Tensor:
     """Map rows (voxels, values) in blocks that stay in a CPU's cache, or that fill a GPU."""
-    rows = 2**20 if voxels.is_cuda else 2**13
+    # Rows a power of two apart compete for the same lines of a cache.
+    rows = 2**20 if voxels.is_cuda else 8000
     return torch.cat([function(block) for block in voxels.split(rows)])
 
 
@@ -26,8 +27,7 @@ def tensor_design(table: GradientTable) -> Tensor:
     """X (volumes, 7), with log signal = X (xx xy xz yy yz zz in um^2/ms, log S0)."""
     if not table.b0.any():
         raise DataError("there is no b0 volume; if b0s have a higher b-value, raise --b0-threshold")
-    directions = torch.from_numpy(table.directions)
-    outer = pack(directions[:, :, None] * directions[:, None, :] * (2 - torch.eye(3)))
+    outer = quadratic_forms(torch.from_numpy(table.directions))
     if table.weighted.sum() < 6 or torch.linalg.cond(outer) > _MAX_CONDITION:
         raise DataError("a tensor needs 6 independent gradient directions, and there are fewer")
     weighting = torch.from_numpy(table.bvals / _B_UNIT)[:, None]
@@ -51,14 +51,16 @@ def fit_tensors(signal: Tensor, table: GradientTable) -> Tensor:
     def fit(block: Tensor) -> Tensor:
         log_signal = block.float().nan_to_num(0.0, 0.0, 0.0).clamp_min_(MIN_SIGNAL).log_()
         log_signal -= log_signal.mean(1, keepdim=True)
-        ordinary = log_signal @ basis
-        predicted = ordinary @ basis.T
-        weights = (predicted - predicted.amax(1, keepdim=True)).mul_(2).exp_()
-        residual = log_signal.sub_(predicted).mul_(weights)
+        ordinary = basis.T @ log_signal.T
+        # Laid out as the signal is, since arithmetic between two layouts is several times as slow.
+        predicted = torch.mm(ordinary.T, basis.T, out=torch.empty_like(log_signal))
+        residual = log_signal.sub_(predicted)
+        weights = predicted.sub_(predicted.amax(1, keepdim=True)).mul_(2).exp_()
+        residual *= weights
         step, solved = _solve(products @ weights.T, basis.T @ residual.T)
         if not solved.all():
             step[:, ~solved] = _solve_stiff(basis, weights[~solved], residual[~solved])
-        return torch.mm(to_tensor, ordinary.T + step).T
+        return torch.mm(to_tensor, ordinary + step).T
 
     return _raise_eigenvalues(by_blocks(fit, signal), floor) / _B_UNIT
 

@@ -111,7 +111,8 @@ class Rotation(Layer):
         return matrix
 
     def _mix(self, x: Tensor, matrix: Tensor) -> Flowed:
-        mixed = x.unflatten(-1, (self.points, -1)).mT @ matrix.T
+        # `@` would make a tiny product of each site, where this makes one of them all.
+        mixed = torch.tensordot(x.unflatten(-1, (self.points, -1)), matrix, ([-2], [1]))
         return mixed.mT.flatten(-2), x.new_zeros(x.shape[:-1])
 
 

@@ -102,9 +102,11 @@ def permutation_test(
                 maxima = maxima.maximum(_scalar_z(shares.amax(0), design.df))
                 continue
         z = _scalar_z(shares, design.df) if manifold.dim == 1 else standardise(_root(shares))
-        z[~varies] = -math.inf
+        # As indices, since a mask would be laid over every relabelling of every voxel.
+        unusable = (~varies).nonzero()[:, 0]
+        z[unusable] = -math.inf
         maxima = maxima.maximum(z.amax(0))
-        z[~varies] = 0
+        z[unusable] = 0
         kept_z[:, at] = z[:, :keep].T
         if regions is not None:
             present = regions[at].unique()

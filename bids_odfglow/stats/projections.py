@@ -91,8 +91,9 @@ class SignedSums:
                     self._rows, (self._signs @ component).flatten(0, 1), mode="sum"
                 )
                 squares.addcmul_(sums, sums)
-            parts.append(squares.T.contiguous())
-        return torch.cat(parts)
+            parts.append(squares)
+        # Left in this layout, as transposing the copy would take longer than the look-ups did.
+        return torch.cat(parts, 1).T
 
 
 Projection = Products | GramProducts | SignedSums

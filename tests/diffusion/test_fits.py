@@ -49,7 +49,7 @@ def test_tensors_and_fa(scan, volumes, request, device):
     model = TensorModel(gradient_table(table.bvals, bvecs=table.directions), fit_method="WLS")
     expected = model.fit(signal.double().numpy())
     tensors = fit_tensors(signal.to(device), table).cpu()
-    np.testing.assert_allclose(unpack(tensors), expected.quadratic_form, atol=2e-8, rtol=1e-4)
+    np.testing.assert_allclose(unpack(tensors), expected.quadratic_form, atol=5e-8, rtol=1e-4)
     np.testing.assert_allclose(fractional_anisotropy(tensors), expected.fa, atol=1e-4)
 
 

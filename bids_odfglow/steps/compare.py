@@ -1,7 +1,7 @@
 """One measure's permutation test, and its maps and tables."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.io.files import replacing
 from bids_odfglow.io.findings import write_findings
 from bids_odfglow.io.group_records import MANIFOLDS, CommonSpace, Measure
 from bids_odfglow.io.group_results import CORRECTIONS, Contrast, GroupWriter, StatMap, Tested
@@ -125,15 +126,22 @@ def _test(
 ) -> tuple[Outcome, PMaps]:
     from bids_odfglow.stats.tfce import enhance
 
-    # A byte a voxel and relabelling can be more than memory holds. The map outlives the file.
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        shape = len(relabellings), points.shape[0]
-        heights = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
+    # A byte a voxel and relabelling can be more than memory holds.
+    heights = _bytes_on_disk(scratch / "heights", len(relabellings), points.shape[0])
     outcome = permutation_test(
         points, relabellings, manifold, keep=keep, regions=regions, heights=heights, device=device
     )
     p_maps = outcome.p.__getitem__, outcome.pfdr, outcome.pfwe, enhance(heights, mask).p
     return outcome, dict(zip(CORRECTIONS, p_maps, strict=True))
+
+
+def _bytes_on_disk(path: Path, rows: int, columns: int) -> Tensor:
+    """The file is written out first: filling a sparse one on a full disk would kill the process."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(repeat(bytes(columns), rows))
+    mapped = np.memmap(path, np.uint8, "r+", shape=(rows, columns))
+    path.unlink()
+    return torch.from_numpy(mapped)
 
 
 def _keep_findings(path: Path, outcome: Outcome, p_maps: PMaps) -> Path:

@@ -39,4 +39,6 @@ def run(arguments: dict[str, Any], argv: Sequence[str]) -> int:
         print(summary.closing(settings, checked, results))
         for line in summary.failure_lines(results.failures):
             log.error(line)
-    return int(bool(results.failures))
+        if results.unreported:
+            log.error("error: %s", results.unreported)
+    return int(bool(results.failures or results.unreported))

@@ -12,6 +12,7 @@ from bids_odfglow.diffusion.short_scan import describe_protocol
 from bids_odfglow.io.records import Accuracy, Failure, Identity
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
+from bids_odfglow.pipeline.remaining import next_stages
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.evaluate import METHODS
 
@@ -37,7 +38,8 @@ def opening(settings: Settings, checked: Checked) -> str:
 
 
 def describe_plan(settings: Settings, checked: Checked) -> str:
-    plan, rows = checked.plan, [["scan", "runs", "volumes", "kind", "model"]]
+    plan, stages = checked.plan, next_stages(settings, checked)
+    rows = [["scan", "runs", "volumes", "kind", "model", "next"]]
     for planned in plan.chosen:
         model = "pretrained" if settings.model == "auto" else Path(settings.model).name
         if plan.cross_fitting:
@@ -45,23 +47,23 @@ def describe_plan(settings: Settings, checked: Checked) -> str:
             model = "none (trained on)" if fold is None else f"fold-{fold}"
         kind = "long" if planned.is_long else "short"
         volumes = f"{planned.table.b0.sum()} b0, {describe_protocol(planned.table)}"
-        rows.append([str(planned.name), str(len(planned.scan.runs)), volumes, kind, model])
-    generating = settings.level != "train" and settings.model != "none"
+        runs = str(len(planned.scan.runs))
+        rows.append([str(planned.name), runs, volumes, kind, model, stages[planned.name]])
     single = settings.level == "participant" and settings.participant_label
     steps = {
         "correct": checked.correction != "none",
         "fit": True,
         "train": settings.level == "train" or (plan.cross_fitting and not single),
-        "generate": generating,
+        "generate": settings.level != "train" and settings.model != "none",
         f"register and test {settings.group_by}": settings.level == "group",
     }
     lines = [
         opening(settings, checked),
-        table(row if generating else row[:-1] for row in rows),
+        table(row if settings.level != "train" else row[:-2] for row in rows),
         *_notes((str(each.name), note) for each in plan.chosen for note in each.scan.notes),
         *failure_lines(checked.failures),
         f"Would {', '.join(step for step, done in steps.items() if done)}, "
-        f"reusing what {settings.output_dir} already holds. Nothing was written.",
+        f"reusing what {settings.output_dir} already holds. Nothing was computed.",
     ]
     return "\n".join(lines)
 
@@ -143,6 +145,8 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
         return
     fitted = _count(len(results.fits), "scan")
     yield f"Fitted {fitted} and generated {len(results.generated)}: {out}"
+    if results.outdated_test:
+        yield "group.html and the p-maps are of earlier results; run the group level again."
     if results.group:
         yield f"P-maps and tables: {results.group.folder}"
     elif settings.level == "train" and results.models:

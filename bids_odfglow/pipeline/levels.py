@@ -33,9 +33,13 @@ class Results:
     waiting: list[ScanName] = field(default_factory=list)
     """Scans whose fold has no model yet."""
     group: GroupResult | None = None
+    outdated_test: bool = False
+    """Whether OUT holds a group test of files that have changed since."""
     identity: Identity | None = None
     failures: list[Failure] = field(default_factory=list)
     reports: tuple[Path, ...] = ()
+    unreported: str = ""
+    """Why the group's page or the methods could not be written."""
 
 
 class Levels:

@@ -1,6 +1,5 @@
 """The reports, which end the participant and group levels."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,27 +15,25 @@ from bids_odfglow.pipeline.participant import scan_memory_gb, side_by_side
 from bids_odfglow.pipeline.runner import Runner
 from bids_odfglow.pipeline.training import named_model
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report, StudyResults
+from bids_odfglow.settings import Settings
 from bids_odfglow.steps.report import report_group, report_methods, report_participant
 from bids_odfglow.steps.report_inputs import Holdings
-
-_log = logging.getLogger(__name__)
 
 
 def write_reports(runner: Runner, checked: Checked, results: Results) -> tuple[Path, ...]:
     """Write the pages and the methods, and return the pages, with the group's first.
 
-    A participant's page that cannot be written joins `results.failures`, and the group's is logged.
+    A participant's page that cannot be written joins `results.failures`. Any other report's error
+    is kept in `results.unreported`.
     """
     settings, context = runner.settings, runner.context
     holdings = Holdings(context.out, named_model(settings))
     participants = _participants(holdings, checked, results, settings.reports_only)
-    choices = Choices(
-        settings.input_type, settings.b0_threshold, settings.random_seed, settings.sloppy
-    )
-    study = holdings.study()
+    choices, study = _choices(settings), holdings.study()
     if results.group:
         found = (tuple(results.accuracies), results.identity, tuple(results.models))
         study = holdings.keep_study(StudyResults(results.group, participants, choices, *found))
+    results.outdated_test = study is None and holdings.has_been_tested()
     if settings.reports_only:
         _check_finished(context.out, participants, settings.level == "group" and study is None)
 
@@ -56,6 +53,16 @@ def write_reports(runner: Runner, checked: Checked, results: Results) -> tuple[P
     files = _written(runner, results, "pages_wf", "Writing reports", nodes)
     files[:0] = _written(runner, results, "summary_wf", "Summarising", last)
     return tuple(path for path in files if path.suffix == ".html")
+
+
+def has_current_page(settings: Settings, context: Context, results: ParticipantResults) -> bool:
+    return _participant_node(context, results, _choices(settings)).interface.recall() is not None
+
+
+def _choices(settings: Settings) -> Choices:
+    return Choices(
+        settings.input_type, settings.b0_threshold, settings.random_seed, settings.sloppy
+    )
 
 
 def _participants(
@@ -117,7 +124,7 @@ def _written(
                 node.interface.receipt.withdraw()
         if runner.settings.reports_only:
             raise
-        _log.error("error: the results are complete, but a report is not: %s", error)
+        results.unreported = f"the results are complete, but a report is not: {error}"
         return []
     failed = {failure.participant: failure.reason for failure in outcome.failures}
     for node in nodes:

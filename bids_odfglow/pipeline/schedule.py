@@ -37,16 +37,12 @@ def run_steps(workflow: Workflow, pool: Pool, job: Job) -> Iterator[tuple[Node, 
 
     The workflow is flattened and filled in where it stands, so it can be run only once.
     """
-    workflow._generate_flatgraph()
-    graph = workflow._graph
-    order = TopologicalSorter({node: graph.predecessors(node) for node in graph})
+    graph, order = _flattened(workflow)
     order.prepare()
     waiting, running = deque[Node](), 0
 
     def pass_on(node: Node, outputs: dict[str, Any]) -> None:
-        for _, target, connections in graph.out_edges(node, data="connect"):
-            for source, field in connections:
-                setattr(target.inputs, field, _connected(outputs, source))
+        _fill_in(graph, node, outputs)
         order.done(node)
 
     while (ready := order.get_ready()) or waiting or running:
@@ -66,6 +62,29 @@ def run_steps(workflow: Workflow, pool: Pool, job: Job) -> Iterator[tuple[Node, 
             if not isinstance(ending, Stop):
                 pass_on(node, {"result": ending})
             yield node, ending
+
+
+def recall_steps(workflow: Workflow) -> Any:
+    """The last result of a chain of steps, or None unless every receipt holds. Nothing is run."""
+    (graph, order), result = _flattened(workflow), None
+    for node in order.static_order():
+        if (result := _recalled(node.interface)) is None:
+            break
+        _fill_in(graph, node, {"result": result})
+    return result
+
+
+def _flattened(workflow: Workflow) -> tuple[Any, TopologicalSorter[Node]]:
+    workflow._generate_flatgraph()
+    graph = workflow._graph
+    return graph, TopologicalSorter({node: graph.predecessors(node) for node in graph})
+
+
+def _fill_in(graph: Any, node: Node, outputs: dict[str, Any]) -> None:
+    """Set the inputs that are connected to a node's outputs."""
+    for _, target, connections in graph.out_edges(node, data="connect"):
+        for source, field in connections:
+            setattr(target.inputs, field, _connected(outputs, source))
 
 
 def _connected(outputs: dict[str, Any], source: str | tuple[str, str, Any]) -> Any:

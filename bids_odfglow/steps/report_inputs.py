@@ -33,6 +33,9 @@ class Holdings:
         study: StudyResults | None = self._study.last_result(StudyResults)
         return study
 
+    def has_been_tested(self) -> bool:
+        return self._study.path.exists()
+
     def keep_failures(self, label: str, reasons: tuple[str, ...]) -> None:
         """A step that fails leaves no receipt, and its page must still be rebuilt."""
         if reasons:

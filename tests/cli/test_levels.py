@@ -1,10 +1,12 @@
 """The participant and train levels, on a small simulated cohort."""
 
 import json
+import re
 import shutil
 
 import pytest
 
+from bids_odfglow.cli.app import main
 from bids_odfglow.io.models import read_card
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
@@ -83,6 +85,28 @@ def test_separate_jobs_give_the_same_images_as_one(study, tmp_path):
     app(bids, tmp_path, "participant", "--participant-label", label)
     assert list(tmp_path.glob(f"{label}/dwi/*glow_param-odf*"))
     assert images(tmp_path).items() <= images(out).items()
+
+
+def test_a_dry_run_names_each_scans_first_missing_or_outdated_stage(study, tmp_path, capsys):
+    bids, out = (shutil.copytree(folder, tmp_path / folder.name) for folder in study)
+    first, second = long_labels(out)
+    (short,) = {"sub-01", "sub-02", "sub-03"} - {first, second}
+
+    def stages(*options):
+        arguments = [bids, out, "participant", *QUICK, *options, "--dry-run"]
+        assert main([*map(str, arguments), "--skip-bids-validation"]) == 0
+        found = dict(re.findall(r"^ +(sub-\d+) .* (\w+)$", capsys.readouterr().out, re.M))
+        return [found[label] for label in (first, second, short)]
+
+    assert stages() == ["done"] * 3
+    assert stages("--train-steps", 3) == ["train"] * 3
+    assert stages("--model", "pretrained") == ["generate"] * 3
+    (out / f"{second}.html").unlink()
+    next((out / short).rglob("*uncertainty*.nii.gz")).unlink()
+    assert stages() == ["done", "report", "generate"]
+    bval = next((bids / first).rglob("*.bval"))
+    bval.write_text(bval.read_text().replace("0 ", "5 ", 1))
+    assert stages()[:2] == ["fit", "train"]
 
 
 def test_a_named_model_marks_its_own_training_scans_and_can_be_sampled(study, tmp_path):

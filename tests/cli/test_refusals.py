@@ -51,7 +51,7 @@ def test_the_input_dataset_is_never_the_output(bids, capsys):
 
 def test_a_dry_run_lists_the_scans_and_writes_nothing(bids, tmp_path, capsys):
     assert main([str(bids), str(tmp_path / "out"), "participant", "--dry-run"]) == 0
-    assert "sub-02  1     2 b0, 12 at b=1000  short  pretrained" in capsys.readouterr().out
+    assert "sub-02  1     2 b0, 12 at b=1000  short  pretrained  fit" in capsys.readouterr().out
     assert not (tmp_path / "out").exists()
 
 

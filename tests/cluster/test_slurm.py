@@ -31,7 +31,7 @@ def queue(fields="%A", states="pending,running,completing"):
 
 def to_do(submission):
     assert submission.returncode == 0, submission.stderr
-    return dict(re.findall(r"^(\w+): (\d+) of", submission.stdout, re.M))
+    return dict(re.findall(r"^(\w+): (\d+) to do", submission.stdout, re.M))
 
 
 def test_an_array_that_fails_in_part_ends_as_a_single_process_does(bids, expected, tmp_path):

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# One array task of submit.sh: job.sh STAGE LIST DONE COMMAND...
-# It runs the command on its own line of LIST, and notes each success in the folder DONE.
+# One array task of submit.sh: job.sh STAGE LIST COMMAND...
+# It runs the command on its own line of LIST.
 set -u
-stage=$1 list=$2 done=$3
-shift 3
+stage=$1 list=$2
+shift 2
 read -ra items < <(sed -n "$((SLURM_ARRAY_TASK_ID + 1))p" "$list")
 
 case $stage in
@@ -24,10 +24,6 @@ summary=$("$@")
 status=$?
 echo "$summary"
 
-if ((status == 0)); then
-    for item in "${items[@]}"; do touch "$done/$stage-$item"; done
-elif [[ $stage == train ]] && grep -q '^Model: ' <<<"$summary"; then
-    # Some participants failed, but the model was trained on the others, so the study goes on.
-    exit 0
-fi
+# Where some participants failed but the model was trained on the others, the study goes on.
+if [[ $stage == train ]] && grep -q '^Model: ' <<<"$summary"; then exit 0; fi
 exit "$status"

@@ -7,7 +7,7 @@ usage() {
 usage: submit.sh [options] BIDS OUT [-- options of bids-odfglow]
 
 Submits the fits, the folds' training, generation and the group test, each after the last.
-The same command again submits only what has not succeeded.
+The same command again submits only what is missing or outdated.
 
   --image FILE            a Singularity image (default: bids-odfglow on PATH)
   --container-flags TEXT  for `singularity run`, such as "-B /scratch"
@@ -103,28 +103,26 @@ if [[ ${option[image]} && -z $dry_run ]]; then
 fi
 choose_app
 plan=$("${app[@]}" "$bids" "$out" "$last_level" "$@" --device cpu --dry-run) || true
-mapfile -t participants < <(sed -nE 's/^ +sub-([^_ ]+).*/\1/p' <<<"$plan" | sort -u)
-mapfile -t folds < <(sed -nE 's/^ +sub-.* fold-([0-9]+)$/\1/p' <<<"$plan" | sort -un)
 grep '^error: ' <<<"$plan" >&2 || true
-((${#participants[@]})) || exit 1
+
+# The participants, or the folds, of the plan's scans whose next stage matches a pattern.
+participants() { sed -nE "s/^ +sub-([^_ ]+).* ($1)\$/\1/p" <<<"$plan" | sort -u; }
+folds() { sed -nE "s/^ +sub-.* fold-([0-9]+) +($1)\$/\1/p" <<<"$plan" | sort -un; }
+[[ $(participants '.*') ]] || exit 1
 
 if [[ -s $records/queued ]] && squeue --noheader --all --format=%F --user="$UID" |
     grep -Fxf "$records/queued" >/dev/null; then
     fail "this study is still in the queue; wait, or: scancel $(xargs <"$records/queued")"
 fi
 
-# What succeeded with other options does not count.
-done=$records/done/$(printf '%s\n' "$bids" "${option[image]}" "$@" | sha256sum | cut -c-12)
 batch=$records/$(date +%Y%m%dT%H%M%S)-$$
-previous="" training="" redo=""
+previous="" training=""
 
-# submit STAGE ITEM...: an array over the items that have not succeeded.
+# submit STAGE LINES: an array over the participants or folds in the lines.
 submit() {
-    local stage=$1 items=() item size=1 extra
-    for item in "${@:2}"; do
-        [[ -z $redo && -e $done/$stage-$item ]] || items+=("$item")
-    done
-    echo "$stage: ${#items[@]} of $(($# - 1)) to do"
+    local stage=$1 items size=1 extra
+    mapfile -t items < <(printf %s "$2")
+    echo "$stage: ${#items[@]} to do"
     ((${#items[@]})) || return 0
     [[ $stage == train ]] || size=${option[per-task]:-$(((${#items[@]} + 999) / 1000))}
 
@@ -149,19 +147,16 @@ submit() {
     local level=participant
     [[ $stage != train && $stage != group ]] || level=$stage
     command+=(
-        ${extra[@]+"${extra[@]}"} "$job" "$stage" "$batch/$stage.txt" "$done"
+        ${extra[@]+"${extra[@]}"} "$job" "$stage" "$batch/$stage.txt"
         "${app[@]}" "$bids" "$out" "$level" ${study[@]+"${study[@]}"} --device "$device"
     )
 
-    # What follows is made from this stage's results, and so must be looked at again.
-    redo=yes
     if [[ $dry_run ]]; then
         echo " $(printf ' %q' "${command[@]}")"
         previous=${stage^^}
         return
     fi
-    [[ $previous ]] || { mkdir -p "$batch" "$done" && : >"$records/queued"; }
-    (cd "$done" && rm -f "${items[@]/#/$stage-}")
+    [[ $previous ]] || { mkdir -p "$batch" && : >"$records/queued"; }
     printf '%s\n' "${items[@]}" | xargs -d '\n' -n "$size" >"$batch/$stage.txt"
     if ! previous=$("${command[@]}"); then
         xargs -r scancel <"$records/queued"
@@ -172,14 +167,14 @@ submit() {
     echo "  job $previous, with its logs in $batch"
 }
 
-submit fit "${participants[@]}"
-if ((${#folds[@]})); then
-    submit train "${folds[@]}"
+if [[ $(folds '.*') ]]; then
+    submit fit "$(participants fit)"
+    # A new fit may change any fold's model, and a new model any scan's ODFs.
+    submit train "$(folds "${previous:+.*|}train")"
     training=$previous
-    submit generate "${participants[@]}"
+    submit generate "$(participants "${training:+.*|}generate|report")"
+else
+    submit fit "$(participants 'fit|generate|report')"
 fi
-if [[ $last_level == group ]]; then
-    # The group job always runs, and so finds whatever has changed in the dataset.
-    redo=yes
-    submit group all
-fi
+# The group job itself finds out how much of its work still holds.
+[[ $last_level != group ]] || submit group all

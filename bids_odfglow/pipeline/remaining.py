@@ -1,0 +1,60 @@
+"""How far each scan has come, judged by the same receipts that a run would consult."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from bids_odfglow.io.records import Fits, ScanName
+from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.nodes import Context
+from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf
+from bids_odfglow.pipeline.reporting import has_current_page
+from bids_odfglow.pipeline.run import work_folder
+from bids_odfglow.pipeline.schedule import recall_steps
+from bids_odfglow.pipeline.training import init_train_wf, named_model
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.plan import Planned
+from bids_odfglow.steps.report_inputs import Holdings
+
+Stage = Literal["fit", "train", "generate", "report", "done"]
+
+
+def next_stages(settings: Settings, checked: Checked) -> dict[ScanName, Stage]:
+    """The first stage of each chosen scan that is missing or outdated. Nothing is computed."""
+    plan, out = checked.plan, settings.output_dir
+    if not out.exists():
+        return {planned.name: "fit" for planned in plan.chosen}
+    context = Context(out, work_folder(settings), checked.resources)
+    holdings = Holdings(out, named_model(settings))
+
+    @cache
+    def fits_of(planned: Planned) -> Fits | None:
+        draw = plan.draw(planned)
+        fits: Fits | None = recall_steps(
+            init_fit_wf(settings, context, planned, draw, checked.correction)
+        )
+        return fits
+
+    @cache
+    def model_of(fold: int | None) -> Path | None:
+        if fold is None:
+            return None if plan.cross_fitting else named_model(settings)
+        # Training goes on without those whose fits failed.
+        training = list(filter(None, map(fits_of, plan.training_scans(fold))))
+        trained = recall_steps(init_train_wf(settings, context, {fold: training}))
+        return trained.path if trained else None
+
+    def stage(planned: Planned) -> Stage:
+        if (fits := fits_of(planned)) is None:
+            return "fit"
+        label = planned.name.participant
+        fold = plan.folds[label] if plan.cross_fitting else None
+        model = model_of(fold)
+        if model is None and fold is not None:
+            return "train"
+        if model and not recall_steps(init_generate_wf(settings, context, fits, model, fold)):
+            return "generate"
+        page = holdings.participant(label, [each.scan for each in plan.scans(label)])
+        return "done" if has_current_page(settings, context, page) else "report"
+
+    return {planned.name: stage(planned) for planned in plan.chosen}

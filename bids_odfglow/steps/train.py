@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,8 +47,8 @@ def train_model(
     schedule = learner.trainer.schedule
 
     checkpoint = work / "checkpoints" / f"{name}-{_identity(scans, recipe, schedule)}.pt"
-    if checkpoint.exists():
-        learner.trainer.load_state_dict(torch.load(checkpoint, device, weights_only=True))
+    if state := _saved_state(checkpoint):
+        learner.trainer.load_state_dict(state)
     with _checkpointing(learner.trainer, checkpoint) as after_step:
         learner.trainer.run(f"Training {name}", after_step)
 
@@ -86,6 +88,14 @@ def _identity(scans: Sequence[Fits], recipe: Recipe, schedule: Schedule) -> str:
     contents = [content_hash(path) for path in (*images, recipe.start) if path]
     described = repr((__version__, contents, replace(recipe, start=None), schedule))
     return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def _saved_state(checkpoint: Path) -> Any:
+    try:
+        return torch.load(checkpoint, "cpu", weights_only=True)
+    # A host that loses power can leave a file cut short, although it was written whole.
+    except (OSError, EOFError, RuntimeError, UnpicklingError):
+        return None
 
 
 @contextmanager

@@ -55,8 +55,9 @@ def test_the_logs_say_how_the_results_were_made_and_keep_no_secret(study):
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
 
 
+@pytest.mark.parametrize("damaged", [False, True], ids=["whole", "cut short"])
 def test_training_resumes_after_sigterm_and_ends_with_the_same_model(
-    study, tmp_path, monkeypatch, device
+    study, tmp_path, monkeypatch, device, damaged
 ):
     fits = Receipt(study / "out", "sub-01", "fit_scan").last_result(Fits)
     advance, steps = Trainer.advance, []
@@ -67,7 +68,7 @@ def test_training_resumes_after_sigterm_and_ends_with_the_same_model(
 
     def advance_under_notice(trainer):
         steps.append(trainer.step)
-        if trainer.step == 0:
+        if steps == [0]:
             signal.raise_signal(signal.SIGTERM)
         advance(trainer)
 
@@ -77,8 +78,10 @@ def test_training_resumes_after_sigterm_and_ends_with_the_same_model(
     try:
         with pytest.raises(KeyboardInterrupt):
             train("resumed")
+        (checkpoint,) = tmp_path.rglob("*.pt")
+        checkpoint.write_bytes(checkpoint.read_bytes()[: 5000 if damaged else None])
         assert train("resumed") == undisturbed
     finally:
         signal.signal(signal.SIGTERM, previous)
-    assert steps == [0, 1]
+    assert steps == ([0, 0, 1] if damaged else [0, 1])
     assert not list(tmp_path.rglob("*.pt"))

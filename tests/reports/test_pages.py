@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from bids_odfglow.cli.app import main
 from bids_odfglow.io.records import Failure
 from bids_odfglow.pipeline import reporting
 from bids_odfglow.pipeline.checks import check
@@ -240,6 +241,21 @@ def test_a_page_that_fails_costs_no_result(copy, monkeypatch):
     results = run_level(settings, check(settings))
     assert len(results.fits) == 1
     assert results.failures == [Failure("01", "only its report failed: no ink")]
+
+
+def failing_methods(participants: tuple, choices: Choices, test: object) -> Report:
+    raise OSError("no ink")
+
+
+def test_a_run_fails_without_its_methods_and_says_when_the_p_maps_are_outdated(
+    copy, monkeypatch, capsys
+):
+    monkeypatch.setattr(reporting, "report_methods", failing_methods)
+    options = "--participant-label 01 --dti-directions 14 --nprocs 1 --skip-bids-validation"
+    assert main([*map(str, copy), "participant", *options.split()]) == 1
+    printed = capsys.readouterr()
+    assert "the p-maps are of earlier results" in printed.out
+    assert "error: the results are complete, but a report is not: no ink" in printed.err
 
 
 def test_the_methods_say_what_ran_and_cite_only_that(study):

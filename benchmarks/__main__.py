@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -9,8 +10,9 @@ from benchmarks.harness import run_topic
 
 TOPICS = (
     *("fits", "inputs", "correction", "registration", "permutations", "geometry"),
-    *("flow", "reports", "commands", "scaling", "gpu"),
+    *("flow", "reports", "commands", "hcp", "scaling", "gpu"),
 )
+_WITH_MRTRIX = {"registration", "permutations", "hcp"}
 
 
 def main() -> int:
@@ -20,8 +22,10 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.topics) - set(TOPICS):
         parser.error(f"no such topic: {', '.join(unknown)}")
-    passes = True
-    for topic in options.topics or TOPICS:
+    topics, passes = options.topics or TOPICS, True
+    if (needing := _WITH_MRTRIX & set(topics)) and not shutil.which("dwi2tensor"):
+        parser.error(f"MRtrix3 is a peer in {', '.join(sorted(needing))}, and is not on PATH")
+    for topic in topics:
         # A process each, so that one topic's memory does not count towards the next one's.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
             passes &= worker.submit(run_topic, topic, options.long).result()

@@ -1,43 +1,49 @@
-"""Whole commands against their budgets, with start-up, compression and reports included."""
+"""Whole commands on small inputs, with start-up, compression and reports included."""
 
+import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
+from benchmarks.harness import Row, budget, installed, measure
 
-from benchmarks.harness import Row, measure
-from benchmarks.scans import write_hcp_participant
-
-
-def budget(
-    work: str, command: list[object], seconds: float, gib: float | None = None, repeats: int = 1
-) -> Row:
-    program, *arguments = command
-    line = [str(part) for part in (Path(sys.executable).with_name(program), *arguments)]
-    own_gib = psutil.Process().memory_info().rss / 2**30
-    ran = measure(lambda: subprocess.run(line, check=True, capture_output=True), repeats)
-    peak = ran.peak_gib - own_gib
-    note = "" if gib is None else f"the memory budget is {gib} GiB"
-    return Row(work, "its budget", ran.seconds, seconds, 1, peak, gib is None or peak < gib, note)
+# No receipt is found in time, so each step goes to a worker, and there finds its work done.
+REPLAY = """
+from bids_odfglow.cli.app import main
+from bids_odfglow.pipeline import schedule
+schedule._recalled = lambda step: None
+raise SystemExit(main())
+"""
 
 
 def run(long: bool) -> Iterator[Row]:
     yield budget("bids-odfglow --help", ["bids-odfglow", "--help"], 0.3, repeats=3)
     with tempfile.TemporaryDirectory() as name:
-        hcp, out = Path(name, "hcp"), Path(name, "out")
-        write_hcp_participant(hcp)
-        command = ["bids-odfglow", hcp, out, "participant", "--input-type", "hcpya"]
-        yield budget("From a corrected HCP-size scan to its report", command, 240, 8)
-        (tensors,) = out.glob("sub-*/dwi/*diffusivity_desc-short_dwimap.nii.gz")
-        command = ["odfglow", "generate", tensors, out / "odf.nii.gz", "--layout", "odfglow"]
-        yield budget("odfglow generate at HCP size", command, 60, 4)
-        if long:
-            yield budget("The demo", ["odfglow", "demo", Path(name, "demo")], 300)
-            yield budget(
-                "The demo's group level, with nothing to do",
-                ["bids-odfglow", Path(name, "demo/bids"), Path(name, "demo/out"), "group"],
-                10,
-            )
+        bids, out = Path(name, "bids"), Path(name, "out")
+        demo = measure(lambda: importing_and_the_rest([installed("odfglow"), "demo", name]))
+        yield Row("The demo", "its budget", demo.seconds, 300, 1, demo.peak_gib)
+
+        rerun = ["bids-odfglow", bids, out, "group"]
+        yield budget("The demo's group level, with nothing to do", rerun, 10, repeats=2)
+
+        replay = measure(lambda: importing_and_the_rest([sys.executable, "-c", REPLAY, *rerun[1:]]))
+        imports, scheduling = demo.value[0], replay.value[1]
+        note = f"{imports:.1f} s of imports and {scheduling:.1f} s else, summed over all processes"
+        work = "The demo's scheduling, start-up and imports"
+        yield Row(work, "its budget", imports + scheduling, 30, 1, replay.peak_gib, note=note)
+
+        (tensors,) = out.glob("sub-01/dwi/*diffusivity_desc-short_dwimap.nii.gz")
+        command = ["odfglow", "generate", tensors, Path(name, "odf.nii.gz"), "--layout", "odfglow"]
+        yield replace(budget("odfglow generate on a scan of the demo", command, 60), goal=None)
+
+
+def importing_and_the_rest(command: list[object]) -> tuple[float, float]:
+    """The seconds that a command's processes spend on imports, and their other CPU seconds."""
+    before, timing = os.times(), os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    ran = subprocess.run(command, check=True, capture_output=True, text=True, env=timing)
+    imports = sum(map(int, re.findall(r"import time: +(\d+)", ran.stderr))) / 1e6
+    return imports, sum(os.times()[2:4]) - sum(before[2:4]) - imports

@@ -1,10 +1,7 @@
-"""Tensor, SHORE and CSA fits beside DIPY's, and the tensor fit file to file beside MRtrix3's."""
+"""Tensor, SHORE and CSA fits beside DIPY's."""
 
-import subprocess
-import tempfile
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,12 +12,13 @@ from dipy.reconst.shm import CsaOdfModel
 from dipy.reconst.shore import ShoreModel
 
 from benchmarks.harness import Row, measure
-from benchmarks.scans import brain_signal, write_hcp_participant
+from benchmarks.scans import brain_signal
 from bids_odfglow.diffusion.odf import fit_csa, fit_shore
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
+from bids_odfglow.flow.grids import Sites
 from bids_odfglow.geometry.odf import odf_directions, sample
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_mask, read_voxels, write_voxels
+from bids_odfglow.simulate.anatomy import participant_anatomy
+from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 SPHERE = Sphere(xyz=odf_directions().numpy())
 
@@ -33,8 +31,7 @@ def run(long: bool) -> Iterator[Row]:
     yield shore("multishell", 200_000)
     yield shore("hcp", 800_000)
     yield csa(200_000)
-    for ending in (".nii.gz", ".nii") if long else (".nii.gz",):
-        yield file_to_file(ending)
+    yield masked_csa(2.5)
 
 
 def tensors(protocol: str, voxels: int, peer_voxels: int = 15_000) -> Row:
@@ -59,39 +56,35 @@ def shore(protocol: str, voxels: int, peer_voxels: int = 1500) -> Row:
     return Row(work, "DIPY", ours.seconds, scaled, 300, ours.peak_gib, agrees)
 
 
-def csa(voxels: int, peer_voxels: int = 50_000) -> Row:
+def csa(voxels: int) -> Row:
     signal, table = brain_signal("single", voxels)
     model = CsaOdfModel(gradient_table(table.bvals, bvecs=table.directions), 6, smooth=0.006)
     ours = measure(lambda: fit_csa(signal, table), repeats=3)
-    peer = measure(lambda: model.fit(signal[:peer_voxels].numpy()), repeats=3)
+    peer = measure(lambda: model.fit(signal.numpy()), repeats=3)
     agrees = np.allclose(sample(ours.value[:50]), peer.value[:50].odf(SPHERE), atol=1e-4)
-    work, scaled = f"CSA, {voxels:,} x {len(table)}", peer.seconds * voxels / peer_voxels
-    note = "DIPY's fit is already one matrix product"
-    return Row(work, "DIPY", ours.seconds, scaled, 20, ours.peak_gib, agrees, note)
+    attenuation = torch.rand_like(signal[:8000])
+    logs = measure(lambda: attenuation.log().neg_().log_(), repeats=3).seconds * voxels / 8000
+    note = f"its two logarithms alone would give {peer.seconds / logs:.3g}x"
+    work = f"CSA, {voxels:,} x {len(table)}"
+    return Row(work, "DIPY", ours.seconds, peer.seconds, 20, ours.peak_gib, agrees, note)
 
 
-def file_to_file(ending: str) -> Row:
-    with tempfile.TemporaryDirectory() as root:
-        folder = write_hcp_participant(Path(root), ending)
-        data, mask_file = folder / f"data{ending}", folder / f"nodif_brain_mask{ending}"
+def masked_csa(voxel_mm: float) -> Row:
+    """Image to image. Given a mask, DIPY fits the whole grid and then zeroes the background."""
+    tissue = draw_tissue(participant_anatomy(73), *centred_grid(voxel_mm))
+    mask, (signal, table) = tissue.brain, brain_signal("single", tissue.brain.numel())
+    image = signal.view(*mask.shape, -1)
+    model = CsaOdfModel(gradient_table(table.bvals, bvecs=table.directions), 6, smooth=0.006)
 
-        def fit() -> torch.Tensor:
-            mask, affine = read_mask(mask_file), read_header(data).affine
-            table = read_table(folder / "bvals", folder / "bvecs", affine)
-            fitted = fit_tensors(read_voxels(data, mask), table)
-            write_voxels(folder / f"ours{ending}", fitted, mask, affine)
-            write_voxels(folder / f"fa{ending}", fractional_anisotropy(fitted), mask, affine)
-            return fitted
+    def fit() -> torch.Tensor:
+        sites = Sites(mask[None])
+        return sites.scatter(fit_csa(sites.gather(image[None]), table))[0]
 
-        ours = measure(fit)
-        command = (
-            f"dwi2tensor {data.name} theirs{ending} -fslgrad bvecs bvals -mask {mask_file.name} "
-            f"-ols -iter 1 -quiet -nthreads {torch.get_num_threads()}"
-        )
-        peer = measure(lambda: subprocess.run(command.split(), cwd=folder, check=True))
-        theirs = read_voxels(folder / f"theirs{ending}", read_mask(mask_file))[
-            :, [0, 3, 4, 1, 5, 2]
-        ]
-    agrees = bool((ours.value - theirs).abs().amax(-1).median() < 1e-6)
-    work = f"Tensors at HCP size, {ending} to {ending}"
-    return Row(work, "dwi2tensor", ours.seconds, peer.seconds, 2, ours.peak_gib, agrees)
+    ours = measure(fit, repeats=3)
+    peer = measure(lambda: model.fit(image.numpy(), mask=mask.numpy()), repeats=3)
+    middle = tuple(size // 2 for size in mask.shape[:2])
+    theirs = peer.value[middle].odf(SPHERE)
+    agrees = bool(theirs.any()) and np.allclose(sample(ours.value[middle]), theirs, atol=1e-4)
+    work = f"CSA within a mask, {' x '.join(map(str, image.shape))}"
+    note = f"the brain is {mask.float().mean():.0%} of the grid"
+    return Row(work, "DIPY", ours.seconds, peer.seconds, 20, ours.peak_gib, agrees, note)

@@ -21,6 +21,7 @@ from bids_odfglow.stats.permutation import permutation_test
 
 AUTHORS_GENERATION, AUTHORS_TRAINING = 2.8e5, 2.6e5
 HCP_SHAPE, HCP_BRAIN_SHARE = (145, 174, 145), 0.23
+TRAINING_SHAPE, LARGE_BATCH = (84, 100, 84), Schedule(patches=32, patch_size=32)
 
 
 def run(long: bool) -> Iterator[Row]:
@@ -29,6 +30,10 @@ def run(long: bool) -> Iterator[Row]:
         return
     # As many directions as DIPY's sphere has, so that DIPY need not be installed.
     odf.odf_directions = lambda: spiral_directions(181)
+    yield from rows()
+
+
+def rows() -> Iterator[Row]:
     model = OdfGlow(Architecture()).cuda()
     yield from training(model)
     yield generation(model)
@@ -58,8 +63,8 @@ def beside_authors(
 
 
 def training(model: OdfGlow) -> Iterator[Row]:
-    brain = ellipsoid_brain((84, 100, 84), HCP_BRAIN_SHARE, "cuda")
-    for schedule, goal in ((Schedule(), None), (Schedule(patches=32, patch_size=32), 40)):
+    brain = ellipsoid_brain(TRAINING_SHAPE, HCP_BRAIN_SHARE, "cuda")
+    for schedule, goal in ((Schedule(), None), (LARGE_BATCH, 40)):
         ours = timed(warm_trainer(model, schedule, *brain).advance, 10)
         work = f"Training, {schedule.patches} patches of {schedule.patch_size}^3"
         yield beside_authors(

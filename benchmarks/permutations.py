@@ -1,7 +1,6 @@
 """Permutation tests beside nilearn, a shuffle loop, a plain matrix product and mrclusterstats.
 
-The long run adds an HCP-sized cohort, streamed from 9 GB of temporary files. The GPU row needs
-only torch, numpy, scipy and the harness: `python -m benchmarks.permutations`.
+The long run adds an HCP-sized cohort, streamed from 9 GB of temporary files.
 """
 
 import multiprocessing
@@ -179,10 +178,8 @@ def whole_cohort(voxels: int) -> Row:
             threads = torch.get_num_threads()
             seconds, peak_gib, share = worker.submit(_five_measures, folder, threads).result()
     work = f"Five measures, {PARTICIPANTS} x {voxels:,} x {PERMUTATIONS:,}, from disk"
-    agrees, note = abs(share - 0.05) < 0.01 and peak_gib < 4, "within 4 GiB"
-    return Row(
-        work, "a budget of 20 minutes", seconds, 1200 * voxels / VOXELS, 1, peak_gib, agrees, note
-    )
+    limit, agrees = 1200 * voxels / VOXELS, abs(share - 0.05) < 0.01
+    return Row(work, "its budget", seconds, limit, 1, peak_gib, agrees, most_gib=4)
 
 
 def _five_measures(folder: Path, threads: int) -> tuple[float, float, float]:

@@ -1,12 +1,11 @@
-"""How whole runs grow with the cohort, how soon a rerun ends, and how long planning takes."""
+"""How whole runs grow with the cohort, and how long planning takes."""
 
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.commands import budget
-from benchmarks.harness import Row, measure
+from benchmarks.harness import Row, budget, measure
 from bids_odfglow.io.receipts import Receipt
 from bids_odfglow.io.records import Fits, ScanName
 from bids_odfglow.pipeline.checks import check
@@ -56,7 +55,6 @@ def run(long: bool) -> Iterator[Row]:
         folder = Path(name)
         command = group_command(folder, SMALL)
         small = budget("", command, 0)
-        yield budget(f"A group level of {SMALL} with nothing to do", command, 10, repeats=2)
 
         link_cohort(folder / f"bids-{SMALL}", folder / "linked")
         fits = Receipt(folder / f"out-{SMALL}", "sub-01", "fit_scan").last_result(Fits)

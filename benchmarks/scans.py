@@ -17,7 +17,7 @@ from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 HCP_SHAPE = (145, 174, 145)
 
 
-def brain_signal(protocol: str, voxels: int, seed: int = 71) -> tuple[Tensor, GradientTable]:
+def brain_signal(protocol: str, voxels: int, seed: int = 81) -> tuple[Tensor, GradientTable]:
     """Noisy signal (voxels, volumes) from all over a brain."""
     tissue, table = (
         draw_tissue(participant_anatomy(seed), *centred_grid(5.0)),
@@ -29,7 +29,7 @@ def brain_signal(protocol: str, voxels: int, seed: int = 71) -> tuple[Tensor, Gr
     return 1000 * with_noise(chosen, 25, random), table
 
 
-def write_hcp_participant(root: Path, ending: str = ".nii.gz", seed: int = 72) -> Path:
+def write_hcp_participant(root: Path, ending: str = ".nii.gz", seed: int = 82) -> Path:
     """One participant in HCP's layout and size, masked as HCP's are. Returns their folder.
 
     The anatomy is drawn at 2.5 mm and doubled; the noise is each voxel's own.

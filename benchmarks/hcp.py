@@ -1,0 +1,79 @@
+"""One participant of HCP size: file to file beside MRtrix3, by the commands, and by the API."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Row, budget, measure
+from benchmarks.scans import write_hcp_participant
+from bids_odfglow import api
+from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy, principal_directions
+from bids_odfglow.io.gradients import read_table
+from bids_odfglow.io.images import read_header, read_mask, read_voxels, write_voxels
+from bids_odfglow.io.tensor_layouts import read_tensors
+
+
+def run(long: bool) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        hcp, out = Path(name, "hcp"), Path(name, "out")
+        folder = write_hcp_participant(hcp)
+        command = ["bids-odfglow", hcp, out, "participant", "--input-type", "hcpya"]
+        yield budget("From a corrected HCP-size scan to its report", command, 240, 8)
+        (tensors,) = out.glob("sub-*/dwi/*diffusivity_desc-short_dwimap.nii.gz")
+        command = ["odfglow", "generate", tensors, out / "odf.nii.gz", "--layout", "odfglow"]
+        yield budget("odfglow generate at HCP size", command, 60, 4)
+        yield file_to_file(folder, ".nii.gz")
+        yield from through_the_api(folder)
+        if long:
+            yield file_to_file(write_hcp_participant(Path(name, "plain"), ".nii"), ".nii")
+
+
+def file_to_file(folder: Path, ending: str) -> Row:
+    """With `-iter 1`, dwi2tensor never applies its weights, so its fit is an ordinary one.
+
+    That has other eigenvalues than our weighted fit, but the same principal directions.
+    """
+    data, mask_file = folder / f"data{ending}", folder / f"nodif_brain_mask{ending}"
+
+    def fit() -> Tensor:
+        mask, affine = read_mask(mask_file), read_header(data).affine
+        table = read_table(folder / "bvals", folder / "bvecs", affine)
+        fitted = fit_tensors(read_voxels(data, mask), table)
+        write_voxels(folder / f"ours{ending}", fitted, mask, affine)
+        write_voxels(folder / f"fa{ending}", fractional_anisotropy(fitted), mask, affine)
+        return fitted
+
+    ours = measure(fit, repeats=2)
+    command = (
+        f"dwi2tensor {data.name} theirs{ending} -fslgrad bvecs bvals -mask {mask_file.name} "
+        f"-ols -iter 1 -quiet -force -nthreads {torch.get_num_threads()}"
+    )
+    peer = measure(lambda: subprocess.run(command.split(), cwd=folder, check=True), repeats=2)
+    theirs = read_tensors(folder / f"theirs{ending}", "mrtrix3")[0]
+    fibres = fractional_anisotropy(ours.value) > 0.4
+    cosines = (principal_directions(ours.value[fibres]) * principal_directions(theirs[fibres])).sum(
+        1
+    )
+    angle = float(cosines.abs().median().acos().rad2deg())
+    work = f"Tensors at HCP size, {ending} to {ending}"
+    note = f"the fibres' directions differ by a median of {angle:.1f} degrees"
+    return Row(work, "dwi2tensor", ours.seconds, peer.seconds, 2, ours.peak_gib, angle < 3, note)
+
+
+def through_the_api(folder: Path) -> Iterator[Row]:
+    def fit() -> tuple[object, ...]:
+        scan = api.read_scan(folder / "data.nii.gz", folder / "bvals", folder / "bvecs")
+        fitted = api.fit(scan, read_mask(folder / "nodif_brain_mask.nii.gz"))
+        return fitted.short_tensors, fitted.mask, scan.affine
+
+    fitted = measure(fit)
+    made = measure(lambda: api.Model.load().generate(*fitted.value))
+    seconds, peak = fitted.seconds + made.seconds, max(fitted.peak_gib, made.peak_gib)
+    work = "The API's read_scan, fit and generate at HCP size"
+    yield Row(work, "its budget", seconds, 240, 1, peak, most_gib=8)
+    work = "The API's generate at HCP size"
+    yield Row(work, "its budget", made.seconds, 60, 1, made.peak_gib, most_gib=4)

@@ -25,7 +25,7 @@ from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from tests.outputs import leftovers_in, results_in
 
-QUICK = "--correction none --train-steps 2 --sloppy --omp-nthreads 1 --device cpu"
+QUICK = "--correction builtin --train-steps 100 --sloppy --omp-nthreads 1 --device cpu"
 VICTIMS = ("job", "parent", "worker")
 PATIENCE_SECONDS = 5
 
@@ -37,14 +37,14 @@ def start(bids: Path, out: Path) -> subprocess.Popen[str]:
     return subprocess.Popen(command, text=True, start_new_session=True, **pipes)
 
 
-def kill_when_due(run: subprocess.Popen[str], out: Path, victim: str, files: int) -> bool:
-    """Kill once so many more files exist and, if one is seen in time, while another is written."""
+def kill_when_due(run: subprocess.Popen[str], out: Path, victim: str, draw: random.Random) -> bool:
+    """Kill after some files or seconds and, if one is seen in time, while a file is written."""
 
     def names() -> list[str]:
         return [name for _, _, found in os.walk(out) for name in found]
 
-    due = len(names()) + files
-    while len(names()) < due and run.poll() is None:
+    files, moment = len(names()) + draw.randint(8, 60), time.monotonic() + draw.uniform(5, 70)
+    while len(names()) < files and time.monotonic() < moment and run.poll() is None:
         time.sleep(0.2)
     before, deadline = set(names()), time.monotonic() + PATIENCE_SECONDS
     while run.poll() is None:
@@ -76,14 +76,15 @@ def kill_trials(bids: Path, folder: Path, expected: dict[str, str], kills: int, 
         out = folder / f"killed-{number}"
         while True:
             run, victim = start(bids, out), VICTIMS[killed % len(VICTIMS)]
-            hit = killed < kills and kill_when_due(run, out, victim, draw.randint(8, 40))
+            hit = killed < kills and kill_when_due(run, out, victim, draw)
             # The pipe closes only when the workers have gone too.
             complaint = run.communicate(timeout=1800)[1]
             if not hit:
                 assert run.returncode == 0, complaint
                 break
             killed += 1
-            state = f"{len(results_in(out))} files, {len(list(out.rglob('.partial-*')))} partial"
+            partial, saved = (len(list(out.rglob(x))) for x in (f"{PARTIAL}-*", "fold-*.pt"))
+            state = f"{len(results_in(out))} files, {partial} partial, {saved} checkpoints"
             print(f"kill {killed} ({victim}): exit {run.returncode}, {state}", flush=True)
         passes &= verdict(out.name, out, expected)
         if killed == kills:
@@ -122,7 +123,9 @@ def main() -> int:
     passes = kill_trials(bids, options.folder, expected, options.kills, options.seed)
     if options.small_disk:
         size = sum(path.stat().st_size for path in calm.rglob("*"))
-        passes &= full_disk_trial(bids, options.small_disk, expected, [0, size // 3])
+        passes &= full_disk_trial(
+            bids, options.small_disk, expected, [0, size // 4, size // 4, size // 4]
+        )
     return int(not passes)
 
 

@@ -35,6 +35,8 @@ install_fsl() {
     mamba=$(mktemp -d)
     curl --fail --silent --show-error --location --output "$mamba/micromamba" \
         https://github.com/mamba-org/micromamba-releases/releases/download/2.3.2-0/micromamba-linux-64
+    echo "ffc3cb8d52d4d6b354bdbb979c407719c485392b74e462cbd50811aa88e58f85  $mamba/micromamba" |
+        sha256sum --check
     chmod +x "$mamba/micromamba"
     set -- fsl-eddy=2602.0 fsl-topup=2203.5
     if [ "$TORCH" = cuda ]; then set -- "$@" fsl-eddy-cuda=2602.0; fi

@@ -69,6 +69,8 @@ class Settings(Study):
     bids_dir: Path
     output_dir: Path
     level: Level
+    planned_level: Level | None = None
+    """Set by a dry run at that level. Its settings are complete, and inherit nothing further."""
 
     participant_label: tuple[str, ...] = ()
     session_label: tuple[str, ...] = ()

@@ -27,7 +27,8 @@ apt_install() {
 }
 
 pip_install() {
-    "$prefix/bin/pip" install --no-cache-dir --constraint "$checkout/constraints.txt" "$@"
+    "$prefix/bin/pip" install --no-cache-dir --constraint "$checkout/constraints.txt" \
+        --constraint "$checkout/containers/constraints.txt" "$@"
 }
 
 install_fsl() {

@@ -1,16 +1,18 @@
 """One `Settings` from three sources: what OUT remembers, then a settings file, then the flags."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bids_odfglow.errors import SettingsError
 from bids_odfglow.io.jobs import locked
-from bids_odfglow.io.settings_files import read_settings, write_settings
+from bids_odfglow.io.settings_files import read_settings, settings_text, write_settings
 from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS, Settings, flag, with_paths_from
 
 _PREFIXES = {"participant_label": "sub-", "exclude": "sub-", "session_label": "ses-"}
 _SLOPPY_STEPS = 20
+_OF_ONE_JOB = ("bids_dir", "output_dir", "level", "device", "dry_run")
 
 _log = logging.getLogger(__name__)
 
@@ -27,17 +29,28 @@ def resolve_settings(arguments: dict[str, Any]) -> Settings:
         given["test_fraction"] = None
     if config_file := given.pop("config_file", None):
         given = read_settings(config_file) | given
-    remembered = _inheritance(given)
-    # A quick look at the groups must not replace models that were trained in earnest.
-    if given.get("sloppy") and not (given["level"] == "group" and remembered):
-        given.setdefault("train_steps", _SLOPPY_STEPS)
-    inherited = {name: value for name, value in remembered.items() if name not in given}
-    if unusual := [flag(x) for x, value in inherited.items() if value != getattr(Settings, x)]:
-        _log.info("Keeping %s from %s", ", ".join(unusual), remembered_file(given["output_dir"]))
-    values = inherited | given
+    values = given if "planned_level" in given else _completed(given)
     for name, prefix in _PREFIXES.items():
         values[name] = tuple(label.strip().removeprefix(prefix) for label in values.get(name, ()))
     return Settings(**values)
+
+
+def planned_settings(settings: Settings) -> str:
+    """As TOML, with which jobs at any level do their part of this very run."""
+    values = vars(settings) | {"planned_level": settings.planned_level or settings.level}
+    names = [x for x in values if x not in _OF_ONE_JOB and values[x] != getattr(Settings, x)]
+    return settings_text(values, names)
+
+
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    remembered = _inheritance(given)
+    # A quick look at the groups must not replace models that were trained in earnest.
+    if given.get("sloppy") and not (given["level"] == "group" and remembered):
+        given = {"train_steps": _SLOPPY_STEPS} | given
+    inherited = {name: value for name, value in remembered.items() if name not in given}
+    if unusual := [flag(x) for x, value in inherited.items() if value != getattr(Settings, x)]:
+        _log.info("Keeping %s from %s", ", ".join(unusual), remembered_file(given["output_dir"]))
+    return inherited | given
 
 
 def _inheritance(given: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +71,8 @@ def _inheritance(given: dict[str, Any]) -> dict[str, Any]:
 def remember(settings: Settings) -> None:
     """Keep the settings that made OUT. One group test's, or a reusable model's, are not those."""
     path = remembered_file(settings.output_dir)
+    if settings.planned_level:
+        settings = replace(settings, level=settings.planned_level, participant_label=(), fold=None)
     with locked(path.with_suffix(".lock")):
         before = read_settings(path) if path.exists() else {}
         passing: tuple[str, ...] = ()

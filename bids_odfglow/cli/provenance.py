@@ -55,7 +55,7 @@ def recording(
         write_json(folder / "provenance.json", provenance | ending)
 
     with job_in(settings.output_dir, work_folder(settings)):
-        write_settings(folder / "settings.toml", settings, STUDY_FIELDS)
+        write_settings(folder / "settings.toml", vars(settings), STUDY_FIELDS)
         write_json(folder / "provenance.json", provenance)
         with _logging_to(folder / "log.txt"):
             yield record

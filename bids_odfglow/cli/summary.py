@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from bids_odfglow.cli.choices import remembered_file
+from bids_odfglow.cli.choices import planned_settings, remembered_file
 from bids_odfglow.diffusion.short_scan import describe_protocol
 from bids_odfglow.io.records import Accuracy, Failure, Identity
 from bids_odfglow.pipeline.checks import Checked
@@ -64,6 +64,7 @@ def describe_plan(settings: Settings, checked: Checked) -> str:
         *failure_lines(checked.failures),
         f"Would {', '.join(step for step, done in steps.items() if done)}, "
         f"reusing what {settings.output_dir} already holds. Nothing was computed.",
+        f"\n# The settings, for --config-file\n{planned_settings(settings).rstrip()}",
     ]
     return "\n".join(lines)
 

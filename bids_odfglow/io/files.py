@@ -3,11 +3,14 @@
 import errno
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+
+from bids_odfglow.errors import InputError
 
 PARTIAL = ".partial"
 writer = ContextVar("writer", default="")
@@ -30,6 +33,13 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that can neither be written to nor made. Nothing is made here."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(folder, "is not a folder that can be written to")
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,17 +1,17 @@
 """NIfTI images, read and written one volume at a time."""
 
-import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import IO, cast
 
 import nibabel as nib
 import numpy as np
 import torch
-from isal import igzip_threaded, isal_zlib
+from isal import igzip, igzip_threaded, isal_zlib
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
@@ -33,7 +33,6 @@ MAX_VALUES = 2**33
 _ZLIB_ERROR = cast("type[Exception]", isal_zlib.error)
 _DAMAGE = (EOFError, OSError, ValueError, ImageFileError, HeaderDataError, _ZLIB_ERROR)
 
-_READ_AHEAD = 2**22
 _DEFLATE_RATIO = 1032
 """The most that gzip can shrink anything."""
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
@@ -106,9 +105,24 @@ def read_voxels(path: Path, mask: Tensor, volumes: Sequence[int] | None = None) 
 
 def read_volumes(path: Path) -> Iterator[Tensor]:
     """Each volume (x, y, z) in turn, in float32."""
+    volumes = _stored_volumes(path)
+    if torch.get_num_threads() == 1:
+        yield from volumes
+        return
+    # The next is inflated while the caller works on the last. ISA-L's own threaded reader can take
+    # a slow disk for the end of the file.
+    with closing(volumes), ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, volumes, None)
+        while (volume := coming.result()) is not None:
+            coming = reader.submit(next, volumes, None)
+            yield volume
+
+
+def _stored_volumes(path: Path) -> Generator[Tensor]:
     header, stored = read_header(path), cast("ArrayProxy", _load(path).dataobj)
-    with _naming_damage(path), _open(path, "rb") as stream:
-        stream.read(stored.offset)
+    opener = igzip.open if path.suffix == ".gz" else open
+    with _naming_damage(path), opener(path, "rb") as stream:
+        stream.seek(stored.offset)
         for _ in range(header.volumes):
             values = np.empty(math.prod(header.shape), stored.dtype)
             if stream.readinto(values.view(np.uint8).data) < values.nbytes:
@@ -143,7 +157,7 @@ def _write(
     header.set_qform(affine, code="scanner")
     header.set_sform(affine, code="scanner")
     header.set_xyzt_units("mm", "sec")
-    with replacing(path) as partial, _open(partial, "wb") as stream:
+    with replacing(path) as partial, _create(partial) as stream:
         header.write_to(stream)
         for volume in volumes:
             stream.write(np.ascontiguousarray(volume.cpu().numpy(), dtype=dtype).data.cast("B"))
@@ -181,18 +195,12 @@ def _affine(path: Path, image: nib.Nifti1Image) -> Floats:
     return affine
 
 
-def _open(path: Path, mode: Literal["rb", "wb"]) -> io.BufferedIOBase:
+def _create(path: Path) -> IO[bytes]:
     if path.suffix != ".gz":
-        return cast("io.BufferedIOBase", path.open(mode))
-    threads = torch.get_num_threads()
-    if mode == "rb":
-        # With a thread to spare, the next volume is inflated while the caller works on the last.
-        stream = igzip_threaded.open(path, mode, threads=threads - 1, block_size=_READ_AHEAD)
-    else:
-        # ISA-L is several times as fast as zlib. Its bytes are the same on any number of threads,
-        # but only at level 3: at 1 and 2, one file in 300 depends on where its buffers lie.
-        stream = igzip_threaded.open(path, mode, compresslevel=3, threads=threads)
-    return cast("io.BufferedIOBase", stream)
+        return path.open("wb")
+    # ISA-L is several times as fast as zlib. Its bytes are the same on any number of threads, but
+    # only at level 3: at 1 and 2, one file in 300 depends on where its buffers lie.
+    return cast("IO[bytes]", igzip_threaded.open(path, "wb", 3, threads=torch.get_num_threads()))
 
 
 @contextmanager

@@ -21,6 +21,9 @@ from filelock import FileLock
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import PARTIAL, writer
 
+CHECKPOINTS = "checkpoints"
+"""Within the work folder."""
+
 _HEARTBEAT_SECONDS = 60
 _SILENCE_SECONDS = 900
 
@@ -119,13 +122,16 @@ def job_in(out: Path, work: Path) -> Iterator[Job]:
 
 
 def remove_work(job: Job) -> None:
-    """Remove the work folder, unless another job may be using it."""
+    """Remove the work folder, unless another job may be using it or will resume from it."""
     with _admitting_none(job.out):
-        if not any(other._is_alive() for other in job._others()):
-            shutil.rmtree(job.work, ignore_errors=True)
-            if job.work.parent == job.out / "work":
-                with suppress(OSError):
-                    job.work.parent.rmdir()
+        if any(other._is_alive() for other in job._others()):
+            return
+        if any((job.work / CHECKPOINTS).glob("*.pt")):
+            return
+        shutil.rmtree(job.work, ignore_errors=True)
+        if job.work.parent == job.out / "work":
+            with suppress(OSError):
+                job.work.parent.rmdir()
 
 
 def _register(out: Path) -> Path:

@@ -3,7 +3,6 @@
 import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
@@ -53,9 +52,10 @@ def read_settings(path: Path) -> dict[str, Any]:
     return with_paths_from(path.parent, values)
 
 
-def write_settings(
-    path: Path, settings: Settings | Mapping[str, Any], names: Iterable[str]
-) -> Path:
-    values = asdict(settings) if isinstance(settings, Settings) else settings
+def settings_text(values: Mapping[str, Any], names: Iterable[str]) -> str:
     chosen = {name: values[name] for name in names if values.get(name) is not None}
-    return write_text(path, tomli_w.dumps(to_jsonable_python(chosen)))
+    return tomli_w.dumps(to_jsonable_python(chosen))
+
+
+def write_settings(path: Path, values: Mapping[str, Any], names: Iterable[str]) -> Path:
+    return write_text(path, settings_text(values, names))

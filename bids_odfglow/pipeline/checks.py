@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bids_odfglow.errors import InputError, SettingsError
+from bids_odfglow.io.files import check_writable
 from bids_odfglow.io.models import load_model
 from bids_odfglow.io.records import Failure
 from bids_odfglow.io.text import read_json
@@ -75,6 +76,8 @@ def _check_folders(settings: Settings) -> None:
             raise InputError(folder, f"lies in the input dataset; choose another, or {suggestion}")
         if folder.exists() and not folder.is_dir():
             raise InputError(folder, "is a file, not a folder")
+    if settings.work_dir:
+        check_writable(settings.work_dir)
     description = settings.output_dir / "dataset_description.json"
     if description.exists() and "bids-odfglow" not in str(
         read_json(description).get("GeneratedBy")

@@ -16,19 +16,20 @@ from bids_odfglow.settings import Settings
 from bids_odfglow.steps.plan import Planned
 from bids_odfglow.steps.report_inputs import Holdings
 
-Stage = Literal["fit", "train", "generate", "report", "done"]
+Stage = Literal["fit", "train", "generate", "report", "done", "failed"]
 
 
 def next_stages(settings: Settings, checked: Checked) -> dict[ScanName, Stage]:
     """The first stage of each chosen scan that is missing or outdated. Nothing is computed."""
     plan, out = checked.plan, settings.output_dir
-    if not out.exists():
-        return {planned.name: "fit" for planned in plan.chosen}
+    failed = {failure.participant for failure in checked.failures}
     context = Context(out, work_folder(settings), checked.resources)
     holdings = Holdings(out, named_model(settings))
 
     @cache
     def fits_of(planned: Planned) -> Fits | None:
+        if planned.name.participant in failed or not out.exists():
+            return None
         draw = plan.draw(planned)
         fits: Fits | None = recall_steps(
             init_fit_wf(settings, context, planned, draw, checked.correction)
@@ -45,9 +46,9 @@ def next_stages(settings: Settings, checked: Checked) -> dict[ScanName, Stage]:
         return trained.path if trained else None
 
     def stage(planned: Planned) -> Stage:
-        if (fits := fits_of(planned)) is None:
-            return "fit"
         label = planned.name.participant
+        if (fits := fits_of(planned)) is None:
+            return "failed" if label in failed else "fit"
         fold = plan.folds[label] if plan.cross_fitting else None
         model = model_of(fold)
         if model is None and fold is not None:

@@ -1,18 +1,22 @@
 """The workflow that trains the flow: a model for each fold, or one to reuse."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nipype import Node, Workflow
 
+from bids_odfglow.flow.learning import VALIDATION_SCANS
+from bids_odfglow.io.images import read_header
 from bids_odfglow.io.models import PRETRAINED
 from bids_odfglow.io.records import Fits
 from bids_odfglow.pipeline.nodes import Context, step_node
+from bids_odfglow.pipeline.resources import memory_gb_for
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.recipe import Recipe
+from bids_odfglow.steps.recipe import Recipe, values_in_training
 from bids_odfglow.steps.train import train_model
 
-_TRAINING_GB = 3.0
+_NETWORK_GB = 1.0
 
 
 def named_model(settings: Settings) -> Path | None:
@@ -39,13 +43,15 @@ def training_recipe(settings: Settings) -> Recipe:
 def train_node(
     settings: Settings, context: Context, training: Sequence[Fits], fold: int | None
 ) -> Node:
-    alone = fold is None or settings.test_fraction is not None
+    alone = settings.level == "train" or settings.test_fraction is not None
+    sample = training[:VALIDATION_SCANS]
+    grid = max((math.prod(read_header(fits.scan.mask).shape) for fits in sample), default=0)
     return step_node(
         train_model,
         context,
         name="train_model" if fold is None else f"train_fold_{fold}",
         threads=context.resources.threads_among(1 if alone else settings.folds),
-        mem_gb=_TRAINING_GB,
+        mem_gb=_NETWORK_GB + memory_gb_for(values_in_training(grid, len(training))),
         gpu=True,
         training=tuple(training),
         recipe=training_recipe(settings),

@@ -14,7 +14,7 @@ from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
 from bids_odfglow.diffusion.short_scan import draw_short_scan
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.flow.learning import NOISIER_DRAWS, Learner, TrainingScan
+from bids_odfglow.flow.learning import NOISIER_DRAWS, VALIDATION_SCANS, Learner, TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_SCHEDULE, PRESETS, Schedule
 from bids_odfglow.geometry.harmonics import harmonics
@@ -70,6 +70,15 @@ def start_learning(
     if recipe.start is None:
         learner.trainer.standardize()
     return learner
+
+
+def values_in_training(grid_voxels: int, scans: int) -> int:
+    """The most numbers held at once: the examples, the validation scans, and one being read."""
+    voxels = grid_voxels // 3
+    examples = max(scans * voxels, min(_MOST_DRAWS * scans * voxels, _VOXELS_ENOUGH_WITHOUT_DRAWS))
+    return (
+        40 * min(examples, _VOXELS_IN_MEMORY) + (90 * min(scans, VALIDATION_SCANS) + 400) * voxels
+    )
 
 
 def varied_pair(

@@ -1,6 +1,5 @@
 """One tensor image in, one ODF image out, without BIDS."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from bids_odfglow.diffusion.tensor import mean_diffusivity
 from bids_odfglow.errors import DataError, InputError, blaming
 from bids_odfglow.flow.generation import generate
 from bids_odfglow.io.derivatives import sidecar_of, write_sidecar
+from bids_odfglow.io.files import check_writable
 from bids_odfglow.io.images import read_header, read_mask, write_voxels
 from bids_odfglow.io.models import load_model, model_name
 from bids_odfglow.io.names import IMAGE_EXTENSIONS
@@ -82,9 +82,7 @@ def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         for file in (path, sidecar):
             if not ours and file.exists() and file.stat().st_size:
                 raise InputError(file, "exists, and is no earlier output; choose a new name")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise InputError(folder, "is not a folder that can be written to")
+        check_writable(path.parent)
 
 
 def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:

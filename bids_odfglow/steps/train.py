@@ -23,6 +23,7 @@ from bids_odfglow.flow.training import Trainer
 from bids_odfglow.io.files import content_hash, replacing
 from bids_odfglow.io.gradients import preprocessed_table
 from bids_odfglow.io.images import read_header, read_mask, read_voxels
+from bids_odfglow.io.jobs import CHECKPOINTS
 from bids_odfglow.io.models import save_model
 from bids_odfglow.io.records import Fits, Trained
 from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning, varied_pair
@@ -46,7 +47,7 @@ def train_model(
     learner = start_learning(recipe, scan_loader(scans, recipe), len(scans), voxels, device)
     schedule = learner.trainer.schedule
 
-    checkpoint = work / "checkpoints" / f"{name}-{_identity(scans, recipe, schedule)}.pt"
+    checkpoint = work / CHECKPOINTS / f"{name}-{_identity(scans, recipe, schedule)}.pt"
     if state := _saved_state(checkpoint):
         learner.trainer.load_state_dict(state)
     with _checkpointing(learner.trainer, checkpoint) as after_step:
@@ -55,7 +56,8 @@ def train_model(
     seen = [(x.scan.source_hashes, preprocessed_table(x.scan), x.short_volumes) for x in scans]
     card = finish_learning(learner, recipe, seen)
     path = save_model(out / "models" / f"{name}.safetensors", learner.model, card)
-    checkpoint.unlink(missing_ok=True)
+    for abandoned in checkpoint.parent.glob(f"{name}-*.pt"):
+        abandoned.unlink(missing_ok=True)
     return Trained(path, fold, tuple(fits.scan.name for fits in training))
 
 

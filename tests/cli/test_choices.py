@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from bids_odfglow.cli.choices import remember, resolve_settings
+from bids_odfglow.cli.choices import planned_settings, remember, remembered_file, resolve_settings
 from bids_odfglow.cli.parser import build_parser
 from bids_odfglow.errors import InputError
 
@@ -87,3 +89,24 @@ def test_a_sloppy_trial_reaches_neither_real_models_nor_later_runs(resolve):
 def test_folds_replace_a_remembered_split(resolve):
     remember(resolve("participant --test-fraction 0.2"))
     assert resolve("group --folds 5").test_fraction is None
+
+
+@pytest.mark.parametrize(
+    "before", ["", "--dti-directions 20 --train-steps 9", "--model none", "--sloppy"]
+)
+@pytest.mark.parametrize(
+    "whole",
+    ["group --sloppy --covariates age -w w --mem 2G", "participant", "participant --sloppy"],
+)
+def test_the_jobs_of_a_plan_resolve_and_remember_as_the_whole_run(resolve, tmp_path, before, whole):
+    remember(resolve(f"participant {before}"))
+    memory = remembered_file(tmp_path / "out")
+    at_first, alone = memory.read_text(), resolve(whole)
+    (tmp_path / "plan.toml").write_text(planned_settings(alone))
+    remember(alone)
+    at_last = memory.read_text()
+    memory.write_text(at_first)
+    for job in ("participant --participant-label 01", "train", alone.level):
+        remember(part := resolve(f"{job} --config-file plan.toml"))
+        assert replace(part, level=alone.level, participant_label=(), planned_level=None) == alone
+        assert memory.read_text() == at_last

@@ -24,6 +24,7 @@ def bids(tmp_path_factory):
         ("participant --session-label pre", "no diffusion scan has session pre"),
         ("participant --model absent.safetensors", "absent.safetensors: does not exist"),
         ("participant --config-file absent.toml", "absent.toml: does not exist"),
+        ("participant -w /dev/null/work", "is not a folder that can be written to"),
         ("participant --folds 1", "--folds must be at least 2"),
         ("participant --fold 0", "needs the train level"),
         ("participant --correction fsl", "FSL's eddy and topup are not"),

@@ -8,6 +8,7 @@ import pytest
 
 from bids_odfglow.cli.app import main
 from tests.cluster.study import CHECKOUT, QUICK, wait_for
+from tests.commands import read_tsv
 from tests.outputs import leftovers_in, results_in
 
 pytestmark = [
@@ -55,6 +56,8 @@ def test_an_array_that_fails_in_part_ends_as_a_single_process_does(bids, expecte
     assert not leftovers_in(out)
     third = submit(*SMALL, "--dry-run", bids, out)
     assert to_do(third) == {"fit": "0", "train": "0", "generate": "0", "group": "1"}
+    next(out.glob("sub-02/dwi/*glow_param-odf*.nii.gz")).unlink()
+    assert to_do(submit(*SMALL, "--dry-run", bids, out))["generate"] == "1"
 
 
 def test_a_participant_who_cannot_be_read_does_not_hold_up_the_study(bids, tmp_path):
@@ -65,6 +68,8 @@ def test_a_participant_who_cannot_be_read_does_not_hold_up_the_study(bids, tmp_p
     wait_for(lambda: not queue())
     generated = sorted(path.name[:6] for path in out.glob("sub-*/dwi/*glow_param-odf*.nii.gz"))
     assert generated == ["sub-01", "sub-02", "sub-04"]
+    rows = read_tsv(out / "group" / "accuracy.tsv")
+    assert [row["participant_id"] for row in rows if row["method"] == "ridge"] == generated
 
 
 def test_a_dry_run_shows_the_sites_options_and_does_nothing(bids, tmp_path):

@@ -61,6 +61,13 @@ def test_a_dead_jobs_leftovers_go_and_a_live_ones_stay(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["deep", "live.txt", "logs"]
 
 
+def test_cleaning_spares_the_checkpoint_of_a_job_that_ran_out_of_time(tmp_path):
+    (checkpoint := tmp_path / "work" / "checkpoints" / "fold-1-0.pt").parent.mkdir(parents=True)
+    checkpoint.touch()
+    run_a_job(tmp_path, clean=True)
+    assert checkpoint.exists()
+
+
 def test_a_job_on_another_host_counts_as_dead_only_after_a_long_silence(tmp_path):
     with writing(tmp_path, "file.txt") as other:
         other.kill()

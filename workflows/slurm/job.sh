@@ -14,8 +14,9 @@ esac
 # A container is not shown the job's variables.
 set -- "$@" --nprocs "$SLURM_CPUS_PER_TASK"
 if ((${SLURM_MEM_PER_NODE:-0})); then set -- "$@" --mem "$SLURM_MEM_PER_NODE"; fi
-export APPTAINERENV_CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-}
-export SINGULARITYENV_CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-}
+if [[ ${CUDA_VISIBLE_DEVICES:-} ]]; then
+    export {APPTAINER,SINGULARITY}ENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"
+fi
 
 # At the time limit every process gets SIGTERM. Slurm kills the rest as soon as this script ends,
 # so it stays until the checkpoint is saved.

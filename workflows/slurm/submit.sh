@@ -23,7 +23,7 @@ The same command again submits only what is missing or outdated.
   --sbatch TEXT           further sbatch options for all jobs
   --fit-sbatch TEXT, --train-sbatch TEXT, --generate-sbatch TEXT, --group-sbatch TEXT
                           the same for one stage, such as --group-sbatch "--time=2-0"
-  --no-group              leave out the group test
+  --no-group              end with the table of accuracy, and no group test
   --dry-run               check the study and print the sbatch commands
 TEXT
 }
@@ -61,7 +61,6 @@ while (($#)); do
     esac
     shift
 done
-study=("$@")
 
 ((${#folders[@]} == 2)) || fail "name the dataset and the output folder (see --help)"
 [[ -d ${folders[0]} ]] || fail "${folders[0]} is not a folder"
@@ -103,20 +102,28 @@ if [[ ${option[image]} && -z $dry_run ]]; then
 fi
 choose_app
 plan=$("${app[@]}" "$bids" "$out" "$last_level" "$@" --device cpu --dry-run) || true
-grep '^error: ' <<<"$plan" >&2 || true
+grep -E '^(error: |--sloppy )' <<<"$plan" >&2 || true
 
 # The participants, or the folds, of the plan's scans whose next stage matches a pattern.
 participants() { sed -nE "s/^ +sub-([^_ ]+).* ($1)\$/\1/p" <<<"$plan" | sort -u; }
 folds() { sed -nE "s/^ +sub-.* fold-([0-9]+) +($1)\$/\1/p" <<<"$plan" | sort -un; }
 [[ $(participants '.*') ]] || exit 1
 
-if [[ -s $records/queued ]] && squeue --noheader --all --format=%F --user="$UID" |
-    grep -Fxf "$records/queued" >/dev/null; then
-    fail "this study is still in the queue; wait, or: scancel $(xargs <"$records/queued")"
+if [[ -s $records/queued ]]; then
+    queue=$(squeue --noheader --all --format=%F --user="$UID") ||
+        fail "Slurm does not say whether this study is still in the queue; try again"
+    ! grep -qFxf "$records/queued" <<<"$queue" ||
+        fail "this study is still in the queue; wait, or: scancel $(xargs <"$records/queued")"
 fi
 
 batch=$records/$(date +%Y%m%dT%H%M%S)-$$
 previous="" training=""
+if [[ -z $dry_run ]]; then
+    mkdir -p "$batch"
+    : >"$records/queued"
+    # Every job takes the plan's settings, whatever its level and whatever is edited meanwhile.
+    sed -n '/^# The settings/,$p' <<<"$plan" >"$batch/settings.toml"
+fi
 
 # submit STAGE LINES: an array over the participants or folds in the lines.
 submit() {
@@ -143,12 +150,12 @@ submit() {
     # A participant who fails must not hold up the others, but nothing can follow without a model.
     local dependency=afterany:$previous${training:+,afterok:$training}
     [[ -z $previous ]] || command+=("--dependency=$dependency" --kill-on-invalid-dep=yes)
-    read -ra extra <<<"${option[sbatch]} ${option[$stage-sbatch]}"
+    read -ra extra <<<"${option[sbatch]} ${option[${stage/summary/group}-sbatch]}"
     local level=participant
     [[ $stage != train && $stage != group ]] || level=$stage
     command+=(
         ${extra[@]+"${extra[@]}"} "$job" "$stage" "$batch/$stage.txt"
-        "${app[@]}" "$bids" "$out" "$level" ${study[@]+"${study[@]}"} --device "$device"
+        "${app[@]}" "$bids" "$out" "$level" --config-file "$batch/settings.toml" --device "$device"
     )
 
     if [[ $dry_run ]]; then
@@ -156,7 +163,6 @@ submit() {
         previous=${stage^^}
         return
     fi
-    [[ $previous ]] || { mkdir -p "$batch" && : >"$records/queued"; }
     printf '%s\n' "${items[@]}" | xargs -d '\n' -n "$size" >"$batch/$stage.txt"
     if ! previous=$("${command[@]}"); then
         xargs -r scancel <"$records/queued"
@@ -176,5 +182,5 @@ if [[ $(folds '.*') ]]; then
 else
     submit fit "$(participants 'fit|generate|report')"
 fi
-# The group job itself finds out how much of its work still holds.
-[[ $last_level != group ]] || submit group all
+# One job for the whole study, which itself finds out how much of its work still holds.
+submit "${last_level/participant/summary}" all

@@ -28,6 +28,9 @@ _VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000
 _MOST_DRAWS = 16
 _VOXELS_FOR_MORE_STEPS = 200_000
 _MOST_STEPS = 20_000
+_GRID_PER_BRAIN = 3
+_EXAMPLE_VALUES, _VALIDATION_VALUES, _READING_VALUES = 40, 90, 400
+"""For each brain voxel."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,11 @@ def start_learning(
 
 def values_in_training(grid_voxels: int, scans: int) -> int:
     """The most numbers held at once: the examples, the validation scans, and one being read."""
-    voxels = grid_voxels // 3
-    examples = max(scans * voxels, min(_MOST_DRAWS * scans * voxels, _VOXELS_ENOUGH_WITHOUT_DRAWS))
-    return (
-        40 * min(examples, _VOXELS_IN_MEMORY) + (90 * min(scans, VALIDATION_SCANS) + 400) * voxels
-    )
+    voxels = grid_voxels // _GRID_PER_BRAIN
+    drawn = min(_MOST_DRAWS * scans * voxels, _VOXELS_ENOUGH_WITHOUT_DRAWS)
+    examples = min(max(scans * voxels, drawn), _VOXELS_IN_MEMORY)
+    validating = min(scans, VALIDATION_SCANS) * voxels
+    return _EXAMPLE_VALUES * examples + _VALIDATION_VALUES * validating + _READING_VALUES * voxels
 
 
 def varied_pair(

@@ -96,7 +96,7 @@ def test_folds_replace_a_remembered_split(resolve):
 )
 @pytest.mark.parametrize(
     "whole",
-    ["group --sloppy --covariates age -w w --mem 2G", "participant", "participant --sloppy"],
+    ["group --sloppy --covariates a -w w --mem 2G", "participant", "participant --sloppy"],
 )
 def test_the_jobs_of_a_plan_resolve_and_remember_as_the_whole_run(resolve, tmp_path, before, whole):
     remember(resolve(f"participant {before}"))

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 from bids_odfglow import __version__
 from bids_odfglow.io.files import content_hash, write_json, write_text
@@ -63,9 +63,7 @@ class Receipt:
         record = {
             "version": __version__,
             "arguments": fingerprint,
-            "result": to_jsonable_python(
-                _map_paths(result, self._portable), inf_nan_mode="strings"
-            ),
+            "result": _as_json(_map_paths(result, self._portable)),
             "files": files,
             "written": sorted(files.keys() - given),
         }
@@ -112,7 +110,7 @@ class Receipt:
                 return f"{path.name} sha256:{remembered_hash(self.out, path)}"
             return str(self._portable(path)) if path.is_relative_to(self.out) else path.name
 
-        return to_jsonable_python(_map_paths(arguments, identify), inf_nan_mode="strings")
+        return _as_json(_map_paths(arguments, identify))
 
     def _portable(self, path: Path) -> Path:
         return path.relative_to(self.out) if path.is_relative_to(self.out) else path
@@ -139,6 +137,11 @@ def _settled_hash(out: Path, path: Path, stamp: str) -> str:
     digest = content_hash(path)
     write_text(memo, f"{digest} {stamp}")
     return digest
+
+
+def _as_json(value: object) -> Any:
+    """As it will be read back. NaN becomes a string, since as a number it equals nothing."""
+    return json.loads(to_json(value, inf_nan_mode="strings"))
 
 
 def _map_paths(value: Any, function: Callable[[Path], object]) -> Any:

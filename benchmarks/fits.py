@@ -62,8 +62,8 @@ def csa(voxels: int) -> Row:
     ours = measure(lambda: fit_csa(signal, table), repeats=3)
     peer = measure(lambda: model.fit(signal.numpy()), repeats=3)
     agrees = np.allclose(sample(ours.value[:50]), peer.value[:50].odf(SPHERE), atol=1e-4)
-    attenuation = torch.rand_like(signal[:8000])
-    logs = measure(lambda: attenuation.log().neg_().log_(), repeats=3).seconds * voxels / 8000
+    loss = 2 + torch.rand_like(signal[:8000])
+    logs = measure(lambda: loss.log().log_(), repeats=3).seconds * voxels / 8000
     note = f"its two logarithms alone would give {peer.seconds / logs:.3g}x"
     work = f"CSA, {voxels:,} x {len(table)}"
     return Row(work, "DIPY", ours.seconds, peer.seconds, 20, ours.peak_gib, agrees, note)

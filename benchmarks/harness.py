@@ -1,6 +1,7 @@
 """Timing, peak memory, and the row that each comparison prints."""
 
 import importlib
+import logging
 import subprocess
 import sys
 import threading
@@ -106,6 +107,8 @@ def budget(
 
 def run_topic(topic: str, long: bool) -> bool:
     passes = True
+    # DIPY's registration reports every step.
+    logging.disable(logging.WARNING)
     for row in importlib.import_module(f"benchmarks.{topic}").run(long):
         print(row, flush=True)
         passes &= row.verdict == "ok"

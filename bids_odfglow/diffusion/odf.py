@@ -21,7 +21,8 @@ SHORE_ZETA = 700.0
 SHORE_LAMBDA = 1e-8
 
 _CSA_MIN_SIGNAL = 1e-5
-_CSA_ATTENUATION = (0.001, 0.999)
+_CSA_LOSS = (1 / 0.999, 1 / 0.001)
+"""DIPY's bounds, on S0 / S."""
 
 
 def reference_model(table: GradientTable) -> Literal["shore", "csa"]:
@@ -34,7 +35,7 @@ def fit_reference(signal: Tensor, table: GradientTable) -> Tensor:
 
 
 def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
-    """The constant-solid-angle q-ball ODF (Aganj et al. 2010), linear in log(-log(S / S0))."""
+    """The constant-solid-angle q-ball ODF (Aganj et al. 2010), linear in log(log(S0 / S))."""
     degree = degrees_and_phases(order)[0].double()
     laplacian = -degree * (degree + 1)
     funk_radon = torch.special.legendre_polynomial_p(torch.zeros_like(degree), degree)
@@ -49,8 +50,8 @@ def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
 
     def fit(block: Tensor) -> Tensor:
         block = block.float().nan_to_num(0.0, 0.0, 0.0).clamp_min_(_CSA_MIN_SIGNAL)
-        attenuation = block.div_((block @ mean_b0)[:, None]).clamp_(*_CSA_ATTENUATION)
-        odf = torch.mm(attenuation.log_().neg_().log_(), matrix)
+        loss = torch.div((block @ mean_b0)[:, None], block, out=block).clamp_(*_CSA_LOSS)
+        odf = torch.mm(loss.log_().log_(), matrix)
         odf[:, 0] = UNIFORM_COEFFICIENT
         return odf
 

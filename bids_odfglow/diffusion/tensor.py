@@ -1,6 +1,7 @@
 """The diffusion tensor, fitted to all voxels at once."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,7 +21,12 @@ def by_blocks(function: Callable[[Tensor], Tensor], voxels: Tensor) -> Tensor:
     """Map rows (voxels, values) in blocks that stay in a CPU's cache, or that fill a GPU."""
     # Rows a power of two apart compete for the same lines of a cache.
     rows = 2**20 if voxels.is_cuda else 8000
-    return torch.cat([function(block) for block in voxels.split(rows)])
+    first, *rest = voxels.split(rows)
+    mapped = function(first)
+    result = mapped.new_empty(len(voxels), *mapped.shape[1:])
+    for place, part in zip(result.split(rows), chain([mapped], map(function, rest)), strict=True):
+        place.copy_(part)
+    return result
 
 
 def tensor_design(table: GradientTable) -> Tensor:

@@ -28,7 +28,10 @@ def resolve_settings(arguments: dict[str, Any]) -> Settings:
     if "folds" in given:
         given["test_fraction"] = None
     if config_file := given.pop("config_file", None):
-        given = read_settings(config_file) | given
+        stated = read_settings(config_file)
+        if not _is_part_of_plan(given, stated.get("planned_level")):
+            stated.pop("planned_level", None)
+        given = stated | given
     values = given if "planned_level" in given else _completed(given)
     for name, prefix in _PREFIXES.items():
         values[name] = tuple(label.strip().removeprefix(prefix) for label in values.get(name, ()))
@@ -40,6 +43,13 @@ def planned_settings(settings: Settings) -> str:
     values = vars(settings) | {"planned_level": settings.planned_level or settings.level}
     names = [x for x in values if x not in _OF_ONE_JOB and values[x] != getattr(Settings, x)]
     return settings_text(values, names)
+
+
+def _is_part_of_plan(flags: dict[str, Any], planned_level: str | None) -> bool:
+    """Otherwise a plan's file is a settings file like any other."""
+    for_the_study = flags["level"] == "participant" or "fold" in flags
+    included = flags["level"] == planned_level or (for_the_study and planned_level != "train")
+    return included and flags.keys().isdisjoint(STUDY_FIELDS)
 
 
 def _completed(given: dict[str, Any]) -> dict[str, Any]:

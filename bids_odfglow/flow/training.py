@@ -86,7 +86,7 @@ class Trainer:
         bar = tqdm(
             desc=title, total=steps, initial=self.step, unit="step", disable=None, leave=False
         )
-        with bar, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with bar:
             while self.step < steps:
                 self.advance()
                 if self.step == steps or self.step % math.ceil(steps / _VALIDATIONS) == 0:
@@ -114,6 +114,7 @@ class Trainer:
         self._recent_loss = state["recent_loss"].to(self.device)
         self.history = [Progress(**progress) for progress in state["history"]]
 
+    @torch.backends.cudnn.flags(enabled=True, deterministic=True)
     def advance(self) -> None:
         """Take one step."""
         done = (self.step + 0.5) / self.schedule.steps

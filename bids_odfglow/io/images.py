@@ -93,7 +93,10 @@ def read_voxels(path: Path, mask: Tensor, volumes: Sequence[int] | None = None) 
 
     The result is (voxels, volumes), and each volume's values are adjacent.
     """
-    volumes = range(read_header(path).volumes) if volumes is None else volumes
+    header = read_header(path)
+    volumes = range(header.volumes) if volumes is None else volumes
+    if header.shape != mask.shape or not set(volumes) <= set(range(header.volumes)):
+        raise InputError(path, "does not have the grid or the volumes that were asked for")
     positions, rows = _file_positions(mask).numpy(), {x: row for row, x in enumerate(volumes)}
     values = np.empty((len(rows), len(positions)), np.float32)
     for index, volume in enumerate(read_volumes(path)):

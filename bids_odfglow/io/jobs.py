@@ -5,6 +5,7 @@ drops the lock when the process dies, however it dies.
 """
 
 import errno
+import logging
 import os
 import shutil
 import socket
@@ -26,6 +27,8 @@ CHECKPOINTS = "checkpoints"
 
 _HEARTBEAT_SECONDS = 60
 _SILENCE_SECONDS = 900
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -127,6 +130,7 @@ def remove_work(job: Job) -> None:
         if any(other._is_alive() for other in job._others()):
             return
         if any((job.work / CHECKPOINTS).glob("*.pt")):
+            _log.info("Keeping %s, as it holds unfinished training.", job.work)
             return
         shutil.rmtree(job.work, ignore_errors=True)
         if job.work.parent == job.out / "work":

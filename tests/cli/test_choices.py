@@ -106,7 +106,16 @@ def test_the_jobs_of_a_plan_resolve_and_remember_as_the_whole_run(resolve, tmp_p
     remember(alone)
     at_last = memory.read_text()
     memory.write_text(at_first)
-    for job in ("participant --participant-label 01", "train", alone.level):
+    training = ["train --fold 0"] * (alone.model == "auto")
+    for job in ("participant --participant-label 01", *training, alone.level):
         remember(part := resolve(f"{job} --config-file plan.toml"))
-        assert replace(part, level=alone.level, participant_label=(), planned_level=None) == alone
+        own = {"participant_label": (), "fold": None, "planned_level": None}
+        assert replace(part, level=alone.level, **own) == alone
         assert memory.read_text() == at_last
+
+
+def test_a_plan_that_is_used_for_another_run_is_an_ordinary_settings_file(resolve, tmp_path):
+    (tmp_path / "plan.toml").write_text(planned_settings(resolve("participant --folds 3")))
+    assert resolve("participant --config-file plan.toml --sloppy").train_steps == 20
+    remember(resolve("group --config-file plan.toml --covariates age"))
+    assert (resolve("group").folds, resolve("group").covariates) == (3, ())

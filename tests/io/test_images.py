@@ -31,6 +31,9 @@ def test_written_voxels_are_where_nibabel_and_the_reader_find_them(tmp_path):
     np.testing.assert_array_equal(nib.load(part).get_fdata(), values * mask[..., None])
     assert torch.equal(read_voxels(whole, mask), values[mask])
     assert torch.equal(read_voxels(whole, mask, [3, 0]), values[mask][:, [3, 0]])
+    for wrong in ((mask[1:], None), (mask, [4])):
+        with pytest.raises(InputError, match="grid or the volumes"):
+            read_voxels(whole, *wrong)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Whole commands on small inputs, with start-up, compression and reports included."""
+"""Whole commands and the API on small inputs, with start-up, compression and reports included."""
 
 import os
 import re
@@ -39,6 +39,17 @@ def run(long: bool) -> Iterator[Row]:
         (tensors,) = out.glob("sub-01/dwi/*diffusivity_desc-short_dwimap.nii.gz")
         command = ["odfglow", "generate", tensors, Path(name, "odf.nii.gz"), "--layout", "odfglow"]
         yield replace(budget("odfglow generate on a scan of the demo", command, 60), goal=None)
+        called = measure(lambda: through_the_api(bids / "sub-01" / "dwi"), repeats=2)
+        work = "The API's read_scan, fit and generate on that scan"
+        yield Row(work, "its budget", called.seconds, 60, None, called.peak_gib)
+
+
+def through_the_api(folder: Path) -> object:
+    from bids_odfglow import api
+
+    scan = api.read_scan(*(folder / f"sub-01_dwi.{end}" for end in ("nii.gz", "bval", "bvec")))
+    fitted = api.fit(scan)
+    return api.Model.load().generate(fitted.short_tensors, fitted.mask, scan.affine)
 
 
 def importing_and_the_rest(command: list[object]) -> tuple[float, float]:

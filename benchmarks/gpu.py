@@ -34,9 +34,9 @@ def run(long: bool) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    model = OdfGlow(Architecture()).cuda()
-    yield from training(model)
-    yield generation(model)
+    yield training(Schedule(), "the app's batch")
+    yield training(LARGE_BATCH, "a card-filling batch")
+    yield generation()
     yield permutations()
 
 
@@ -54,7 +54,7 @@ def timed(work: Callable[[], object], repeats: int) -> Measurement:
 
 
 def beside_authors(
-    work: str, ours: Measurement, voxels: int, rate: float, goal: float | None, agrees: bool = True
+    work: str, ours: Measurement, voxels: int, rate: float, goal: float, agrees: bool
 ) -> Row:
     note = f"{voxels / ours.seconds:.3g} voxels/s on {torch.cuda.get_device_name()}"
     return Row(
@@ -62,24 +62,39 @@ def beside_authors(
     )
 
 
-def training(model: OdfGlow) -> Iterator[Row]:
-    brain = ellipsoid_brain(TRAINING_SHAPE, HCP_BRAIN_SHARE, "cuda")
-    for schedule, goal in ((Schedule(), None), (LARGE_BATCH, 40)):
-        ours = timed(warm_trainer(model, schedule, *brain).advance, 10)
-        work = f"Training, {schedule.patches} patches of {schedule.patch_size}^3"
-        yield beside_authors(
-            work, ours, schedule.patches * schedule.patch_size**3, AUTHORS_TRAINING, goal
-        )
+def stirred_model() -> OdfGlow:
+    """Many weights start at zero, and would hide the rounding of all that feeds them."""
+    model, random = OdfGlow(Architecture()), torch.Generator().manual_seed(0)
+    for weights in model.parameters():
+        weights.data += 0.02 * torch.randn(weights.shape, generator=random)
+    return model
 
 
-def generation(model: OdfGlow) -> Row:
-    tensors, mask = ellipsoid_brain(HCP_SHAPE, HCP_BRAIN_SHARE, "cuda")
-    ours = timed(lambda: generate(model, tensors, mask, AFFINE), 3)
+def agrees_with_cpu(model: OdfGlow) -> bool:
     small = ellipsoid_brain((30, 30, 30), HCP_BRAIN_SHARE)
     on_gpu, on_cpu = generate(model, *small, AFFINE), generate(model.cpu(), *small, AFFINE)
-    agrees = bool(odf.odf_distance(on_gpu.odfs.cpu(), on_cpu.odfs).max() < 2e-3)
+    return (
+        bool(odf.odf_distance(on_gpu.odfs.cpu(), on_cpu.odfs).mean() < 5e-3)
+        and torch.allclose(on_gpu.radius.cpu(), on_cpu.radius, rtol=0.05)
+        and torch.allclose(on_gpu.log_likelihood.cpu(), on_cpu.log_likelihood, 1e-3, 1e-2)
+    )
+
+
+def training(schedule: Schedule, name: str) -> Row:
+    """The model that these steps leave must be finite, and do on the CPU what it does here."""
+    model, brain = stirred_model().cuda(), ellipsoid_brain(TRAINING_SHAPE, HCP_BRAIN_SHARE, "cuda")
+    ours = timed(warm_trainer(model, schedule, *brain).advance, 10)
+    work = f"Training, {name} of {schedule.patches} x {schedule.patch_size}^3"
+    voxels = schedule.patches * schedule.patch_size**3
+    return beside_authors(work, ours, voxels, AUTHORS_TRAINING, 40, agrees_with_cpu(model))
+
+
+def generation() -> Row:
+    model = stirred_model().cuda()
+    tensors, mask = ellipsoid_brain(HCP_SHAPE, HCP_BRAIN_SHARE, "cuda")
+    ours = timed(lambda: generate(model, tensors, mask, AFFINE), 3)
     work = "Generation with uncertainty, HCP size"
-    return beside_authors(work, ours, mask.numel(), AUTHORS_GENERATION, 100, agrees)
+    return beside_authors(work, ours, mask.numel(), AUTHORS_GENERATION, 100, agrees_with_cpu(model))
 
 
 def permutations(checked: int = 300) -> Row:

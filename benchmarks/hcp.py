@@ -5,13 +5,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
+from dipy.core.gradients import gradient_table
+from dipy.reconst.dti import TensorModel
 from torch import Tensor
 
 from benchmarks.harness import Row, budget, measure
 from benchmarks.scans import write_hcp_participant
 from bids_odfglow import api
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy, principal_directions
+from bids_odfglow.geometry.matrices import unpack
 from bids_odfglow.io.gradients import read_table
 from bids_odfglow.io.images import read_header, read_mask, read_voxels, write_voxels
 from bids_odfglow.io.tensor_layouts import read_tensors
@@ -33,9 +37,9 @@ def run(long: bool) -> Iterator[Row]:
 
 
 def file_to_file(folder: Path, ending: str) -> Row:
-    """With `-iter 1`, dwi2tensor never applies its weights, so its fit is an ordinary one.
+    """dwi2tensor makes its fastest fit, an ordinary one, which `-iter 1` would only repeat.
 
-    That has other eigenvalues than our weighted fit, but the same principal directions.
+    That has the principal directions of our weighted fit. DIPY's has the eigenvalues too.
     """
     data, mask_file = folder / f"data{ending}", folder / f"nodif_brain_mask{ending}"
 
@@ -50,7 +54,7 @@ def file_to_file(folder: Path, ending: str) -> Row:
     ours = measure(fit, repeats=2)
     command = (
         f"dwi2tensor {data.name} theirs{ending} -fslgrad bvecs bvals -mask {mask_file.name} "
-        f"-ols -iter 1 -quiet -force -nthreads {torch.get_num_threads()}"
+        f"-ols -iter 0 -quiet -force -nthreads {torch.get_num_threads()}"
     )
     peer = measure(lambda: subprocess.run(command.split(), cwd=folder, check=True), repeats=2)
     theirs = read_tensors(folder / f"theirs{ending}", "mrtrix3")[0]
@@ -59,9 +63,13 @@ def file_to_file(folder: Path, ending: str) -> Row:
         1
     )
     angle = float(cosines.abs().median().acos().rad2deg())
+    table = read_table(folder / "bvals", folder / "bvecs", read_header(data).affine)
+    model = TensorModel(gradient_table(table.bvals, bvecs=table.directions))
+    expected = model.fit(read_voxels(data, read_mask(mask_file))[::500].numpy()).quadratic_form
+    agrees = angle < 3 and np.allclose(unpack(ours.value[::500]), expected, atol=1e-7)
     work = f"Tensors at HCP size, {ending} to {ending}"
     note = f"the fibres' directions differ by a median of {angle:.1f} degrees"
-    return Row(work, "dwi2tensor", ours.seconds, peer.seconds, 2, ours.peak_gib, angle < 3, note)
+    return Row(work, "dwi2tensor", ours.seconds, peer.seconds, 2, ours.peak_gib, agrees, note)
 
 
 def through_the_api(folder: Path) -> Iterator[Row]:

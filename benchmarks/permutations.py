@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.nn.functional import normalize
 
 from benchmarks.harness import Row, measure
 from bids_odfglow.geometry.flat import Euclidean
+from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.odf import ROOT_SPHERE
 from bids_odfglow.stats.design import Relabellings, make_design, relabel
 from bids_odfglow.stats.permutation import Outcome, permutation_test
@@ -85,6 +87,21 @@ def scalars(voxels: int, peer_permutations: int = 500) -> Iterator[Row]:
     scaled = peer.seconds * PERMUTATIONS / peer_permutations
     yield Row(work, "nilearn permuted_ols", ours.seconds, scaled, 25, ours.peak_gib, agrees)
     yield beside_product(work, ours.seconds, values.numel(), ours.peak_gib)
+    yield as_in_the_app(work, values, Euclidean(1))
+
+
+def as_in_the_app(work: str, points: Tensor, manifold: Manifold) -> Row:
+    """The group level also keeps every z for TFCE, and many p-maps for IoU's chance level."""
+    from bids_odfglow.steps.compare import CHANCE_RELABELLINGS
+
+    drawn = relabellings()
+    kept = {
+        "keep": CHANCE_RELABELLINGS,
+        "heights": torch.zeros(len(drawn), len(points), dtype=torch.uint8),
+    }
+    ours = measure(lambda: permutation_test(points, drawn, manifold, **kept))
+    work, values = f"{work}, keeping the app's maps", len(points) * PARTICIPANTS * manifold.dim
+    return replace(beside_product(work, ours.seconds, values, ours.peak_gib), goal=None)
 
 
 def odfs(voxels: int, peer_voxels: int = 500, peer_permutations: int = 100) -> Iterator[Row]:
@@ -100,6 +117,7 @@ def odfs(voxels: int, peer_voxels: int = 500, peer_permutations: int = 100) -> I
     yield Row(work, "a shuffle loop", ours.seconds, scaled, 300, ours.peak_gib, agrees)
     values = voxels * PARTICIPANTS * ROOT_SPHERE.dim
     yield beside_product(work, ours.seconds, values, ours.peak_gib)
+    yield as_in_the_app(work, points, ROOT_SPHERE)
     # Two groups take a shortcut that a continuous column cannot.
     ages = relabel(make_design(np.arange(PARTICIPANTS)), PERMUTATIONS)
     ours = measure(lambda: permutation_test(points, ages, ROOT_SPHERE))

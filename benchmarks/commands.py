@@ -14,7 +14,7 @@ from benchmarks.harness import Row, budget, installed, measure
 # No receipt is found in time, so each step goes to a worker, and there finds its work done.
 REPLAY = """
 from bids_odfglow.cli.app import main
-from bids_odfglow.pipeline import schedule
+from bids_odfglow.pipeline.engine import schedule
 schedule._recalled = lambda step: None
 raise SystemExit(main())
 """

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.flow import AFFINE, ellipsoid_brain, warm_trainer
 from benchmarks.harness import Measurement, Row
-from benchmarks.permutations import PARTICIPANTS, PERMUTATIONS, VOXELS, relabellings, roots
+from benchmarks.permutations import PARTICIPANTS, PERMUTATIONS, VOXELS, draw, roots
 from bids_odfglow.flow.generation import generate
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import Architecture, Schedule
@@ -101,7 +101,7 @@ def permutations(checked: int = 300) -> Row:
     points = torch.cat(
         [roots(VOXELS // 10, PARTICIPANTS, seed=n, device="cuda") for n in range(10)]
     )
-    drawn, cuda = relabellings(), torch.device("cuda")
+    drawn, cuda = draw(), torch.device("cuda")
     ours = timed(lambda: permutation_test(points, drawn, odf.ROOT_SPHERE, device=cuda), 1)
     on_cpu = permutation_test(points[:checked], drawn, odf.ROOT_SPHERE)
     agrees = torch.allclose(ours.value.p[:, :checked], on_cpu.p, atol=1e-3)

@@ -16,9 +16,9 @@ from benchmarks.scans import write_hcp_participant
 from bids_odfglow import api
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy, principal_directions
 from bids_odfglow.geometry.matrices import unpack
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_mask, read_voxels, write_voxels
-from bids_odfglow.io.tensor_layouts import read_tensors
+from bids_odfglow.io.formats.gradients import read_table
+from bids_odfglow.io.formats.images import read_header, read_mask, read_voxels, write_voxels
+from bids_odfglow.io.formats.tensor_layouts import read_tensors
 
 
 def run(long: bool) -> Iterator[Row]:

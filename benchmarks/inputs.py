@@ -11,10 +11,10 @@ from dipy.segment.mask import median_otsu
 from benchmarks.harness import Row, measure
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.io.dataset import open_dataset
+from bids_odfglow.io.bids.dataset import open_dataset
 from bids_odfglow.io.files import write_json
-from bids_odfglow.io.gradients import write_table
-from bids_odfglow.io.images import write_image
+from bids_odfglow.io.formats.gradients import write_table
+from bids_odfglow.io.formats.images import write_image
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table

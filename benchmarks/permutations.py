@@ -21,8 +21,8 @@ from benchmarks.harness import Row, measure
 from bids_odfglow.geometry.flat import Euclidean
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.odf import ROOT_SPHERE
-from bids_odfglow.stats.design import Relabellings, make_design, relabel
-from bids_odfglow.stats.permutation import Outcome, permutation_test
+from bids_odfglow.stats.design import Permutations, make_design, relabel
+from bids_odfglow.stats.permutation import PermutationResult, permutation_test
 
 PARTICIPANTS, VOXELS, PERMUTATIONS = 213, 200_000, 10_000
 GROUPS = np.arange(PARTICIPANTS) % 2
@@ -37,7 +37,7 @@ def run(long: bool) -> Iterator[Row]:
         yield whole_cohort(VOXELS)
 
 
-def relabellings() -> Relabellings:
+def draw() -> Permutations:
     return relabel(make_design(GROUPS), PERMUTATIONS)
 
 
@@ -70,8 +70,8 @@ def scalars(voxels: int, peer_permutations: int = 500) -> Iterator[Row]:
     values = torch.randn(voxels, PARTICIPANTS, 1, generator=torch.Generator().manual_seed(0))
     values[:20, GROUPS == 1] += 0.6
 
-    def test() -> tuple[Outcome, Tensor]:
-        outcome = permutation_test(values, relabellings())
+    def test() -> tuple[PermutationResult, Tensor]:
+        outcome = permutation_test(values, draw())
         return outcome, outcome.pfwe()
 
     ours = measure(test, repeats=2)
@@ -92,11 +92,11 @@ def scalars(voxels: int, peer_permutations: int = 500) -> Iterator[Row]:
 
 def as_in_the_app(work: str, points: Tensor, manifold: Manifold) -> Row:
     """The group level also keeps every z for TFCE, and many p-maps for IoU's chance level."""
-    from bids_odfglow.steps.compare import CHANCE_RELABELLINGS
+    from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS
 
-    drawn = relabellings()
+    drawn = draw()
     kept = {
-        "keep": CHANCE_RELABELLINGS,
+        "keep": CHANCE_PERMUTATIONS,
         "heights": torch.zeros(len(drawn), len(points), dtype=torch.uint8),
     }
     ours = measure(lambda: permutation_test(points, drawn, manifold, **kept))
@@ -106,7 +106,7 @@ def as_in_the_app(work: str, points: Tensor, manifold: Manifold) -> Row:
 
 def odfs(voxels: int, peer_voxels: int = 500, peer_permutations: int = 100) -> Iterator[Row]:
     points = roots(voxels, PARTICIPANTS)
-    ours = measure(lambda: permutation_test(points, relabellings(), ROOT_SPHERE))
+    ours = measure(lambda: permutation_test(points, draw(), ROOT_SPHERE))
     # An orthonormal basis gives the loop the same points, as 362 values each.
     basis = torch.linalg.qr(torch.randn(362, ROOT_SPHERE.size)).Q
     sampled = (points[:peer_voxels] @ basis.T).transpose(0, 1).contiguous().numpy()
@@ -137,7 +137,7 @@ def shuffle_loop(odfs: np.ndarray, permutations: int) -> np.ndarray:
 
 def tfce(participants: int, side: int, permutations: int) -> Row:
     """File to file on a smooth ball of scalars. Our compilation counts, once."""
-    from bids_odfglow.io.images import read_mask, read_voxels, write_image, write_voxels
+    from bids_odfglow.io.formats.images import read_mask, read_voxels, write_image, write_voxels
     from bids_odfglow.stats.tfce import enhance
 
     random, groups = np.random.default_rng(side), np.arange(participants) % 2
@@ -201,14 +201,14 @@ def whole_cohort(voxels: int) -> Row:
 
 
 def _five_measures(folder: Path, threads: int) -> tuple[float, float, float]:
-    from bids_odfglow.io.point_files import PointFiles
-    from bids_odfglow.steps.compare import CHANCE_RELABELLINGS
+    from bids_odfglow.io.formats.point_files import PointFiles
+    from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS
 
     def test() -> float:
-        drawn, shares = relabellings(), []
+        drawn, shares = draw(), []
         for manifold in (ROOT_SPHERE, ROOT_SPHERE, ROOT_SPHERE, Euclidean(6), Euclidean(1)):
             files = PointFiles([folder / f"{manifold.size}-{n}.npy" for n in range(PARTICIPANTS)])
-            p = permutation_test(files, drawn, manifold, keep=CHANCE_RELABELLINGS).p[0] < 0.05
+            p = permutation_test(files, drawn, manifold, keep=CHANCE_PERMUTATIONS).p[0] < 0.05
             shares.append(p.float().mean())
         return float(np.mean(shares))
 

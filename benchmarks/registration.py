@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Row, measure
-from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.nonlinear import register
 from bids_odfglow.diffusion.tensor import fit_tensors
-from bids_odfglow.io.images import read_image, write_image
+from bids_odfglow.io.formats.images import read_image, write_image
 from bids_odfglow.simulate import anatomy as simulated
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise
@@ -32,8 +32,8 @@ _MARGIN = 3
 
 @dataclass(frozen=True, eq=False)
 class Phantom:
-    anatomy: Anatomy
-    truth: simulated.Anatomy
+    anatomy: ScalarMaps
+    truth: simulated.ScalarMaps
     grid: Grid
     white: Tensor
 
@@ -64,7 +64,7 @@ def phantom(seed: int, voxel_size: float) -> Phantom:
     tissue, table = draw_tissue(truth, shape, affine), protocol_table("short")
     signal = with_noise(clean_signal(tissue, table), 30, torch.Generator().manual_seed(seed))
     tensors = tissue.image(fit_tensors(signal, table))[tissue.brain]
-    anatomy = Anatomy.of_tensors(tensors, tissue.brain, affine)
+    anatomy = ScalarMaps.of_tensors(tensors, tissue.brain, affine)
     return Phantom(anatomy, truth, Grid(shape, affine), tissue.white_matter.float()[None])
 
 
@@ -78,14 +78,14 @@ def accuracy(positions: Tensor, moving: Phantom, fixed: Phantom) -> tuple[float,
     return dice.item(), miss.norm(dim=-1).mean().item()
 
 
-def ours(moving: Anatomy, fixed: Anatomy) -> Tensor:
+def ours(moving: ScalarMaps, fixed: ScalarMaps) -> Tensor:
     """Like each peer, this gives the position (3, x, y, z) in `moving` of each voxel of `fixed`."""
     warp = register(moving, fixed)
     warp.inverse(moving.grid.positions(CPU))
     return warp.forward(fixed.grid.positions(CPU))
 
 
-def mrregister(moving: Anatomy, fixed: Anatomy) -> Tensor:
+def mrregister(moving: ScalarMaps, fixed: ScalarMaps) -> Tensor:
     with tempfile.TemporaryDirectory() as folder:
         first, second, warp, back = (Path(folder, f"{name}.nii") for name in "abcd")
         write_image(first, *_padded(moving))
@@ -95,7 +95,7 @@ def mrregister(moving: Anatomy, fixed: Anatomy) -> Tensor:
         return _cropped(read_image(warp).movedim(-1, 0))
 
 
-def dipy_syn(moving: Anatomy, fixed: Anatomy) -> Tensor:
+def dipy_syn(moving: ScalarMaps, fixed: ScalarMaps) -> Tensor:
     from dipy.align import affine_registration
     from dipy.align.imwarp import SymmetricDiffeomorphicRegistration
     from dipy.align.metrics import CCMetric
@@ -122,7 +122,7 @@ def dipy_syn(moving: Anatomy, fixed: Anatomy) -> Tensor:
 PEERS = {"MRtrix3 mrregister": mrregister, "DIPY SyN": dipy_syn}
 
 
-def _padded(anatomy: Anatomy) -> tuple[Tensor, np.ndarray]:
+def _padded(anatomy: ScalarMaps) -> tuple[Tensor, np.ndarray]:
     shift = np.eye(4)
     shift[:3, 3] = -_MARGIN
     return torch.nn.functional.pad(anatomy.fa, [_MARGIN] * 6), anatomy.grid.affine @ shift

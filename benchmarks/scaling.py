@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import Row, budget, measure
-from bids_odfglow.io.receipts import Receipt
-from bids_odfglow.io.records import Fits, ScanName
+from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.pipeline.checks import check
-from bids_odfglow.pipeline.nodes import Context
-from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
-from bids_odfglow.pipeline.template import init_template_wf
+from bids_odfglow.pipeline.engine.nodes import Context
+from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf, side_by_side
+from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.records.scans import Fits, ScanName
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings

@@ -28,16 +28,16 @@ from bids_odfglow.flow import generation
 from bids_odfglow.flow.learning import TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.geometry.manifold import Manifold
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_image
-from bids_odfglow.io.models import PRETRAINED, ModelCard, load_model, save_model
+from bids_odfglow.io.formats.gradients import read_table
+from bids_odfglow.io.formats.images import read_header, read_image
+from bids_odfglow.io.formats.models import PRETRAINED, ModelCard, load_model, save_model
 from bids_odfglow.settings import Preset
 from bids_odfglow.stats.design import make_design, relabel
 from bids_odfglow.stats.permutation import permutation_test
-from bids_odfglow.steps.fit import fit_pair
-from bids_odfglow.steps.load import voxel_hash
-from bids_odfglow.steps.recipe import Recipe, finish_learning, start_learning, varied_pair
-from bids_odfglow.steps.single_file import check_plausible
+from bids_odfglow.steps.model.recipe import Recipe, finish_learning, start_learning, varied_pair
+from bids_odfglow.steps.model.single_file import check_plausible
+from bids_odfglow.steps.participant.fit import fit_pair
+from bids_odfglow.steps.participant.load import voxel_hash
 
 Image = NDArray[np.float32]
 FileName = str | PathLike[str]

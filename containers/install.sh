@@ -65,7 +65,7 @@ import sys
 
 import torch
 
-from bids_odfglow.io.models import PRETRAINED, load_model
+from bids_odfglow.io.formats.models import PRETRAINED, load_model
 
 load_model(PRETRAINED)
 if bool(torch.version.cuda) != (sys.argv[1] == "cuda"):

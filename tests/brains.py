@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from bids_odfglow.diffusion.mask import brain_mask
-from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
-from bids_odfglow.io.derivatives import MapWriter
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_image, write_image
-from bids_odfglow.io.records import Fits, Preprocessed, ScanName
+from bids_odfglow.io.derivatives.names import MapWriter
+from bids_odfglow.io.formats.gradients import read_table
+from bids_odfglow.io.formats.images import read_header, read_image, write_image
+from bids_odfglow.records.scans import Fits, Preprocessed, ScanName
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise
@@ -31,7 +31,7 @@ class Brain:
 
     def anatomy(self, device="cpu"):
         tensors = self.tensors[self.mask].to(device)
-        return Anatomy.of_tensors(tensors, self.mask.to(device), self.affine)
+        return ScalarMaps.of_tensors(tensors, self.mask.to(device), self.affine)
 
     def slab(self, start, stop):
         mask = torch.zeros_like(self.mask)

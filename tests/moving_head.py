@@ -13,8 +13,8 @@ from bids_odfglow.diffusion.correction.warps import terms
 from bids_odfglow.diffusion.series import PhaseEncoding, Series
 from bids_odfglow.diffusion.storage import Reordering
 from bids_odfglow.diffusion.tensor import fit_tensors
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_image
+from bids_odfglow.io.formats.gradients import read_table
+from bids_odfglow.io.formats.images import read_header, read_image
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise

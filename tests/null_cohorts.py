@@ -65,9 +65,9 @@ def null_p_values(cohort, permutations, seed, families=True, kinds=True):
         families=cohort.families if families else None,
         kinds=cohort.kinds if kinds else None,
     )
-    relabellings = relabel(design, permutations, seed)
-    heights = torch.empty(len(relabellings), len(cohort.points), dtype=torch.uint8)
-    outcome = permutation_test(cohort.points, relabellings, heights=heights)
+    drawn = relabel(design, permutations, seed)
+    heights = torch.empty(len(drawn), len(cohort.points), dtype=torch.uint8)
+    outcome = permutation_test(cohort.points, drawn, heights=heights)
     maxima = enhance(heights, cohort.mask).maxima
     least = {
         "pfdr": outcome.pfdr().min(),

@@ -21,8 +21,8 @@ from bids_odfglow.flow.learning import Learner, TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_ARCHITECTURE, PAPER_SCHEDULE, Architecture, Schedule
 from bids_odfglow.geometry import odf
-from bids_odfglow.steps.recipe import Recipe
-from bids_odfglow.steps.train import scan_loader
+from bids_odfglow.steps.model.recipe import Recipe
+from bids_odfglow.steps.model.train import scan_loader
 from workflows.pretraining.pretrain import simulated_scan
 
 MODEL, TRAINING = Architecture(), Schedule(patches=2, learning_rate=5e-3)

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 
 from bids_odfglow.diffusion.short_scan import Draw
-from bids_odfglow.io.models import PRETRAINED
-from bids_odfglow.io.records import Fits, Run, Scan, ScanName
-from bids_odfglow.steps.evaluate import Judge, evaluate_scan
-from bids_odfglow.steps.fit import fit_scan
-from bids_odfglow.steps.generate import generate_scan
-from bids_odfglow.steps.preprocess import preprocess_scan
-from bids_odfglow.steps.recipe import Recipe
-from bids_odfglow.steps.train import train_model
+from bids_odfglow.io.formats.models import PRETRAINED
+from bids_odfglow.records.scans import Fits, Run, Scan, ScanName
+from bids_odfglow.steps.model.generate import generate_scan
+from bids_odfglow.steps.model.recipe import Recipe
+from bids_odfglow.steps.model.train import train_model
+from bids_odfglow.steps.participant.evaluate import Scorer, evaluate_scan
+from bids_odfglow.steps.participant.fit import fit_scan
+from bids_odfglow.steps.participant.preprocess import preprocess_scan
 
 FIRST_SERIES = Draw(tuple(range(13)), out_of=65)
 CPU = torch.device("cpu")
@@ -42,13 +42,13 @@ def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
 def report(title: str, fits: Fits, model_file: Path, out: Path) -> None:
     """The distance is a share of that of the tensor's own ODF."""
     generated = generate_scan(fits, model_file, None, 0, 1.0, 0, out, DEVICE)
-    accuracy, judge = evaluate_scan(generated), Judge(fits)
+    accuracy, scorer = evaluate_scan(generated), Scorer(fits)
     made, analytic, *_ = accuracy.scores
     print(
         f"{title}\t{fits.scan.name}\tdistance {made.distance / analytic.distance:.3f} "
         f"of {analytic.distance:.4f}\t"
         f"acc {made.acc:.4f} vs {analytic.acc:.4f}\tcoverage {accuracy.coverage:.3f} "
-        f"of {int(judge.white.sum())}\tnovelty {generated.novelty:.2f}",
+        f"of {int(scorer.white.sum())}\tnovelty {generated.novelty:.2f}",
         flush=True,
     )
 

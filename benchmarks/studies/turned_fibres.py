@@ -18,8 +18,8 @@ from benchmarks.studies.whole_runs import detection, run_group_level, truth_on_t
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.geometry.harmonics import harmonics, rotate_harmonics
 from bids_odfglow.io.files import write_json, write_text
-from bids_odfglow.io.gradients import read_table, write_table
-from bids_odfglow.io.images import read_header, read_image, write_image
+from bids_odfglow.io.formats.gradients import read_table, write_table
+from bids_odfglow.io.formats.images import read_header, read_image, write_image
 
 COPIES, RADIUS_MM, TURN_DEGREES, SNR = 20, 10, 20, 20
 _ORDER = 6

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage, stats
 
-from bids_odfglow.steps import truth as known
+from bids_odfglow.steps.group import truth as known
 
 MEASURES = ("reference", "generated", "analytic", "tensor", "fa")
 

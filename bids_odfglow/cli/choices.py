@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.io.jobs import locked
-from bids_odfglow.io.settings_files import read_settings, settings_text, write_settings
+from bids_odfglow.io.derivatives.jobs import locked
+from bids_odfglow.io.formats.settings_files import read_settings, settings_text, write_settings
 from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS, Settings, flag, with_paths_from
 
 _PREFIXES = {"participant_label": "sub-", "exclude": "sub-", "session_label": "ses-"}

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from bids_odfglow.cli.summary import table
-from bids_odfglow.io.group_records import MANIFOLDS
-from bids_odfglow.io.images import read_image
-from bids_odfglow.steps.truth import SPREAD_VOXELS, far_from, truth_on_template
+from bids_odfglow.io.formats.images import read_image
+from bids_odfglow.records.template import MANIFOLDS
+from bids_odfglow.steps.group.truth import SPREAD_VOXELS, far_from, truth_on_template
 
 
 def describe_detection(bids: Path, out: Path) -> str:

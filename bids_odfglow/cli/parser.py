@@ -133,7 +133,7 @@ def _add_group(parser: Parser) -> None:
     add("covariates", "columns to adjust for", metavar="COLUMN")
     add("exclude", "participants to leave out", metavar="LABEL")
     add("max_motion", "leave out mean framewise displacement above this", type=float, metavar="MM")
-    add("permutations", "how many relabellings", metavar="N")
+    add("permutations", "how many permutations", metavar="N")
     add("smooth_fwhm", "smoothing (default: two voxels)", type=float, metavar="MM")
     add("atlas", "a label image in MNI152 space, then a table of names", type=Path, metavar="FILE")
     add("split_half", "also test how well the reference agrees with itself")

@@ -14,15 +14,15 @@ from pathlib import Path
 
 from bids_odfglow import __version__
 from bids_odfglow.cli.terminal import log
-from bids_odfglow.io.derivatives import sidecar_of
+from bids_odfglow.io.derivatives.jobs import job_in
+from bids_odfglow.io.derivatives.names import sidecar_of
+from bids_odfglow.io.derivatives.receipts import files_in, remembered_hash
 from bids_odfglow.io.files import explain, write_json
-from bids_odfglow.io.jobs import job_in
-from bids_odfglow.io.receipts import files_in, remembered_hash
-from bids_odfglow.io.settings_files import write_settings
+from bids_odfglow.io.formats.settings_files import write_settings
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
 from bids_odfglow.pipeline.run import work_folder
-from bids_odfglow.pipeline.training import named_model
+from bids_odfglow.pipeline.workflows.train import named_model
 from bids_odfglow.settings import STUDY_FIELDS, Settings
 
 
@@ -69,7 +69,7 @@ def _inputs(settings: Settings, checked: Checked, results: Results) -> set[Path]
         for each in checked.plan.scans(name.participant)
         if each.name == name
     ]
-    images = [run.image for scan in scans for run in (*scan.runs, *scan.opposed)]
+    images = [run.image for scan in scans for run in (*scan.runs, *scan.reverse)]
     sidecars = list(map(sidecar_of, images))
     given = [getattr(settings, name) for name in STUDY_FIELDS]
     table = settings.bids_dir / "participants.tsv"

@@ -9,12 +9,12 @@ from statistics import fmean
 
 from bids_odfglow.cli.choices import planned_settings, remembered_file
 from bids_odfglow.diffusion.short_scan import describe_protocol
-from bids_odfglow.io.records import Accuracy, Failure, Identity
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
 from bids_odfglow.pipeline.remaining import next_stages
+from bids_odfglow.records.scans import Accuracy, Failure, Identity
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.evaluate import METHODS
+from bids_odfglow.steps.participant.evaluate import METHODS
 
 _MOST_NAMED = 3
 _IOU_COLUMNS = ("measure", "iou", "iou_chance", "iou_pfwe", "iou_ptfce")

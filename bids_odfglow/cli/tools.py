@@ -115,9 +115,9 @@ def _generate(
 ) -> int:
     import torch
 
-    from bids_odfglow.io.models import PRETRAINED
-    from bids_odfglow.pipeline.resources import available_processors, choose_device
-    from bids_odfglow.steps.single_file import generate_file
+    from bids_odfglow.io.formats.models import PRETRAINED
+    from bids_odfglow.pipeline.engine.resources import available_processors, choose_device
+    from bids_odfglow.steps.model.single_file import generate_file
 
     torch.set_num_threads(min(torch.get_num_threads(), available_processors()))
     unlike = generate_file(

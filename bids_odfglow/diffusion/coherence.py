@@ -39,7 +39,7 @@ _CLEAR_Z = 5.5
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
+class GradientCheck:
     """The table is most coherent with each stored vector times one of `changes` (k, 3, 3).
 
     It then gains the share `gain` of that coherence, or `z` standard errors. There are several
@@ -77,13 +77,13 @@ def _in_words(change: Floats) -> str:
 
 def check_gradients(
     series: Series, mask: Tensor, stored_axes: Floats, volumes: Indices | None = None
-) -> Verdict:
-    """Judge the table of `volumes`, or of all. `stored_axes` takes its file to scanner axes."""
+) -> GradientCheck:
+    """Scorer the table of `volumes`, or of all. `stored_axes` takes its file to scanner axes."""
     volumes = np.arange(len(series.table)) if volumes is None else volumes
     merged = _merging(series.affine, mask.shape)
     inside = _merge(mask.float(), merged) == 1
     if not inside.any():
-        return Verdict(CHANGES[:1])
+        return GradientCheck(CHANGES[:1])
     signal = torch.stack([_merge(series.signal[..., index], merged)[inside] for index in volumes])
     tensors = fit_tensors(signal.T, series.table[volumes])
     return check_tensors(tensors, inside, series.affine * [*merged, 1], stored_axes)
@@ -91,7 +91,7 @@ def check_gradients(
 
 def check_tensors(
     tensors: Tensor, mask: Tensor, affine: Floats, stored_axes: Floats = _SCANNER_AXES
-) -> Verdict:
+) -> GradientCheck:
     """The same, from packed tensors (mask voxels, 6) in scanner axes."""
     merged, fine = _merging(affine, mask.shape), torch.zeros(*mask.shape, 6)
     fine[mask.cpu()] = (tensors / mean_diffusivity(tensors).clamp_min(1e-12)[:, None]).to(fine)
@@ -103,7 +103,7 @@ def check_tensors(
     blocks = (fibres.nonzero() * sizes / _BLOCK_MM).long().unique(dim=0, return_inverse=True)[1]
     count = len(blocks.unique())
     if count < _LEAST_BLOCKS:
-        return Verdict(CHANGES[:1])
+        return GradientCheck(CHANGES[:1])
 
     axes = torch.from_numpy(stored_axes)
     along = principal_directions(tensors[fibres]).double() @ axes
@@ -119,10 +119,10 @@ def check_tensors(
     totals = coherence.sum(1)
     best = totals >= 0.99 * totals.max()
     if best[0] or totals.max() <= 0:
-        return Verdict(CHANGES[:1])
+        return GradientCheck(CHANGES[:1])
     gains = coherence[totals.argmax()] - coherence[0]
     z = gains.mean() / gains.std(ddof=1) * count**0.5
-    return Verdict(CHANGES[best], float(gains.sum() / totals.max()), float(z))
+    return GradientCheck(CHANGES[best], float(gains.sum() / totals.max()), float(z))
 
 
 def _merging(affine: Floats, shape: tuple[int, ...]) -> list[int]:

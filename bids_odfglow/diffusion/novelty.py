@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.coherence import Verdict
+from bids_odfglow.diffusion.coherence import GradientCheck
 from bids_odfglow.diffusion.tensor import mean_diffusivity
 
 # How far beyond the training scans a trait may lie before the score passes 1. Healthy adults on one
@@ -47,7 +47,7 @@ class Novelty:
     causes: tuple[str, ...]
 
 
-def novelty(traits: Traits, verdict: Verdict, seen: Sequence[Traits]) -> Novelty:
+def novelty(traits: Traits, verdict: GradientCheck, seen: Sequence[Traits]) -> Novelty:
     """Compare a scan's traits with the training scans'. The verdict is in scanner axes."""
     diffusivity = _beyond(traits.diffusivity, [each.diffusivity for each in seen])
     roughness = _beyond(traits.roughness, [each.roughness for each in seen])

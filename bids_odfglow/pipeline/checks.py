@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bids_odfglow.errors import InputError, SettingsError
+from bids_odfglow.io.bids.validation import validate
 from bids_odfglow.io.files import check_writable
-from bids_odfglow.io.models import load_model
-from bids_odfglow.io.records import Failure
+from bids_odfglow.io.formats.models import load_model
 from bids_odfglow.io.text import read_json
-from bids_odfglow.io.validation import validate
-from bids_odfglow.pipeline.batch import check_batch
+from bids_odfglow.pipeline.engine.batch import check_batch
+from bids_odfglow.pipeline.engine.plugin import read_plugin
+from bids_odfglow.pipeline.engine.resources import Resources
 from bids_odfglow.pipeline.fsl import find_fsl
-from bids_odfglow.pipeline.plugin import read_plugin
-from bids_odfglow.pipeline.resources import Resources
-from bids_odfglow.pipeline.training import named_model, training_recipe
+from bids_odfglow.pipeline.plan import Plan
+from bids_odfglow.pipeline.workflows.train import named_model, training_recipe
+from bids_odfglow.records.scans import Failure
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from nipype.interfaces import fsl
 
 from bids_odfglow.diffusion.correction import Corrected, correct
 from bids_odfglow.errors import DataError, SettingsError, blaming
-from bids_odfglow.io.records import Preprocessed, Scan
-from bids_odfglow.steps import fsl as files
-from bids_odfglow.steps.load import Loaded, load_scan
-from bids_odfglow.steps.preprocess import finish_scan
+from bids_odfglow.records.scans import Preprocessed, Scan
+from bids_odfglow.steps.participant import fsl as files
+from bids_odfglow.steps.participant.load import Loaded, load_scan
+from bids_odfglow.steps.participant.preprocess import finish_scan
 
 # From FSL 6.0.6, up to 6.0.5, and before 5.0.10. Since 6.0.6 `eddy` is a script that would take a
 # GPU that the job was not given, so it comes last.
@@ -61,7 +61,7 @@ def preprocess_with_fsl(
     loaded = load_scan(scan, b0_threshold)
     with blaming(scan.runs[0].image):
         if reason := files.why_not_fsl(loaded):
-            corrected = correct(loaded.runs, loaded.opposed, device)
+            corrected = correct(loaded.runs, loaded.reverse, device)
             notes = (f"FSL was not used: {reason}.", *corrected.notes)
             corrected = replace(corrected, notes=notes)
         else:
@@ -72,7 +72,7 @@ def preprocess_with_fsl(
 
 
 def correct_with_fsl(loaded: Loaded, scratch: Path, device: torch.device) -> Corrected:
-    """Run topup if there is an opposed pair, then eddy. Their logs stay in `scratch`."""
+    """Run topup on a reverse phase-encoded pair, if any, then eddy. Logs stay in `scratch`."""
     found = find_fsl(cuda=device.type == "cuda")
     if found is None:
         raise SettingsError("FSL's eddy and topup are not on this node's PATH or in its FSLDIR")

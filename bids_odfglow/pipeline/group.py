@@ -7,34 +7,29 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bids_odfglow.errors import OdfGlowError
+from bids_odfglow.io.derivatives.group import group_folder
 from bids_odfglow.io.files import replacing
-from bids_odfglow.io.group_records import CommonSpace, Coverage, Registered, Template
-from bids_odfglow.io.group_results import (
-    GroupMeans,
-    GroupResult,
-    OverlapTables,
-    Tested,
-    group_folder,
-)
-from bids_odfglow.io.records import Failure, Fits, Generated, ScanName
-from bids_odfglow.pipeline.group_workflow import (
-    GROUNDS,
+from bids_odfglow.pipeline.engine.runner import Runner
+from bids_odfglow.pipeline.workflows.group import (
+    COLUMN_INPUTS,
     column_receipt,
     init_group_wf,
     withdraw_stale,
 )
-from bids_odfglow.pipeline.runner import Runner
+from bids_odfglow.records.group import GroupMeans, GroupResult, OverlapTables, Tested
+from bids_odfglow.records.scans import Failure, Fits, Generated, ScanName
+from bids_odfglow.records.template import CommonSpace, Coverage, Registered, Template
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.cohort import checked_relabellings, choose_cohort, write_cohort
-from bids_odfglow.steps.contrast import read_contrast
-from bids_odfglow.steps.places import check_atlas
+from bids_odfglow.steps.group.cohort import checked_permutations, choose_cohort, write_cohort
+from bids_odfglow.steps.group.contrast import read_contrast
+from bids_odfglow.steps.group.places import check_atlas
 
 _Record = TypeVar("_Record", Template, Coverage, Registered)
 
 
 def check_design(settings: Settings, scans: Iterable[ScanName]) -> None:
     """Raise whatever the tables and settings alone show to be wrong, before any work is done."""
-    checked_relabellings(settings, *read_contrast(settings, scans))
+    checked_permutations(settings, *read_contrast(settings, scans))
     if settings.atlas:
         check_atlas(settings.atlas)
 
@@ -69,7 +64,7 @@ def run_group(
     background = _keep(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz")
     table = write_cohort(cohort, folder)
     grounds = table, mask, background, space.template, space.coverage, space.registered
-    column_receipt(settings, context, GROUNDS).sign({}, grounds, None)
+    column_receipt(settings, context, COLUMN_INPUTS).sign({}, grounds, None)
     return GroupResult(
         folder=folder,
         contrast=cohort.contrast,

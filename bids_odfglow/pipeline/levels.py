@@ -5,18 +5,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bids_odfglow.io.group_records import CommonSpace
-from bids_odfglow.io.group_results import GroupResult
-from bids_odfglow.io.receipts import Receipt
-from bids_odfglow.io.records import Accuracy, Failure, Fits, Generated, Identity, ScanName, Trained
-from bids_odfglow.pipeline.baselines import BaselineFolds, init_population_wf, init_ridge_wf
+from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.pipeline.checks import Checked
-from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf, side_by_side
-from bids_odfglow.pipeline.runner import Outcome, Runner
-from bids_odfglow.pipeline.training import init_train_wf, named_model, train_node
+from bids_odfglow.pipeline.engine.runner import Outcome, Runner
+from bids_odfglow.pipeline.plan import Planned
+from bids_odfglow.pipeline.workflows.baselines import (
+    BaselineFolds,
+    init_population_wf,
+    init_ridge_wf,
+)
+from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf, side_by_side
+from bids_odfglow.pipeline.workflows.train import init_train_wf, named_model, train_node
+from bids_odfglow.records.group import GroupResult
+from bids_odfglow.records.scans import (
+    Accuracy,
+    Failure,
+    Fits,
+    Generated,
+    Identity,
+    ScanName,
+    Trained,
+)
+from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.steps import outdated
-from bids_odfglow.steps.evaluate import write_accuracy
-from bids_odfglow.steps.plan import Planned
+from bids_odfglow.steps.participant.evaluate import write_accuracy
 
 _log = logging.getLogger(__name__)
 

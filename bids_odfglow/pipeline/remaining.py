@@ -4,17 +4,17 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from bids_odfglow.io.records import Fits, ScanName
 from bids_odfglow.pipeline.checks import Checked
-from bids_odfglow.pipeline.nodes import Context
-from bids_odfglow.pipeline.participant import init_fit_wf, init_generate_wf
-from bids_odfglow.pipeline.reporting import has_current_page
+from bids_odfglow.pipeline.engine.nodes import Context
+from bids_odfglow.pipeline.engine.schedule import recall_steps
+from bids_odfglow.pipeline.plan import Planned
 from bids_odfglow.pipeline.run import work_folder
-from bids_odfglow.pipeline.schedule import recall_steps
-from bids_odfglow.pipeline.training import init_train_wf, named_model
+from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf
+from bids_odfglow.pipeline.workflows.report import has_current_page
+from bids_odfglow.pipeline.workflows.train import init_train_wf, named_model
+from bids_odfglow.records.scans import Fits, ScanName
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.plan import Planned
-from bids_odfglow.steps.report_inputs import Holdings
+from bids_odfglow.steps.report_inputs import FinishedResults
 
 Stage = Literal["fit", "train", "generate", "report", "done", "failed"]
 
@@ -24,7 +24,7 @@ def next_stages(settings: Settings, checked: Checked) -> dict[ScanName, Stage]:
     plan, out = checked.plan, settings.output_dir
     failed = {failure.participant for failure in checked.failures}
     context = Context(out, work_folder(settings), checked.resources)
-    holdings = Holdings(out, named_model(settings))
+    holdings = FinishedResults(out, named_model(settings))
 
     @cache
     def fits_of(planned: Planned) -> Fits | None:

@@ -4,13 +4,13 @@ import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 
-from bids_odfglow.io.derivatives import describe_dataset
-from bids_odfglow.io.jobs import job_in, locked, remove_work
+from bids_odfglow.io.derivatives.jobs import job_in, locked, remove_work
+from bids_odfglow.io.derivatives.names import describe_dataset
 from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.engine.nodes import Context
+from bids_odfglow.pipeline.engine.runner import running
 from bids_odfglow.pipeline.levels import Levels, Results
-from bids_odfglow.pipeline.nodes import Context
-from bids_odfglow.pipeline.reporting import write_reports
-from bids_odfglow.pipeline.runner import running
+from bids_odfglow.pipeline.workflows.report import write_reports
 from bids_odfglow.settings import Settings
 
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.flow.training import Progress
-from bids_odfglow.io.records import Score
+from bids_odfglow.records.scans import Score
 from bids_odfglow.reports.slices import data_uri
 from bids_odfglow.reports.tables import METHOD_NAMES, Motion, number
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_odfglow.io.group_results import Member
-from bids_odfglow.io.models import read_card
+from bids_odfglow.io.formats.models import read_card
+from bids_odfglow.records.group import Member
 from bids_odfglow.reports import charts
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.pages import render

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from bids_odfglow import __version__
 from bids_odfglow.diffusion.correction.results import SUSCEPTIBILITY
-from bids_odfglow.io.group_results import GroupResult
-from bids_odfglow.io.models import read_card
-from bids_odfglow.io.records import Generated
+from bids_odfglow.io.formats.models import read_card
 from bids_odfglow.io.text import read_json
+from bids_odfglow.records.group import GroupResult
+from bids_odfglow.records.scans import Generated
 from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
 from bids_odfglow.reports.references import REFERENCES, Reference
 from bids_odfglow.reports.verdicts import SLOPPY
@@ -176,9 +176,9 @@ def _testing(test: GroupResult) -> Iterator[str]:
         f"on {_listed([_MEASURES[each.measure] for each in test.tested])} was tested in each voxel "
         f"by a pseudo-F statistic {_cite('anderson2001')}, with "
         + (
-            f"all {first.relabellings} distinct relabellings."
+            f"all {first.permutations} distinct permutations."
             if first.exact
-            else f"{first.relabellings - 1} permutations."
+            else f"{first.permutations - 1} permutations."
         )
     )
     if contrast.covariates:

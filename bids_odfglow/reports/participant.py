@@ -11,10 +11,10 @@ from bids_odfglow.diffusion.accuracy import white_matter
 from bids_odfglow.diffusion.short_scan import describe_protocol
 from bids_odfglow.diffusion.tensor import principal_directions
 from bids_odfglow.geometry.odf import analytic_amplitudes, odf_distance, odf_of_amplitudes
-from bids_odfglow.io.gradients import preprocessed_table, run_table
-from bids_odfglow.io.images import read_header, read_mask, read_volumes, read_voxels
-from bids_odfglow.io.records import Run
+from bids_odfglow.io.formats.gradients import preprocessed_table, run_table
+from bids_odfglow.io.formats.images import read_header, read_mask, read_volumes, read_voxels
 from bids_odfglow.io.text import read_json
+from bids_odfglow.records.scans import Run
 from bids_odfglow.reports import charts
 from bids_odfglow.reports.glyphs import Region, draw_glyphs, tiled
 from bids_odfglow.reports.methods import describe_methods

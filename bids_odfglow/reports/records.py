@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bids_odfglow.io.group_results import GroupResult
-from bids_odfglow.io.records import Accuracy, Fits, Generated, Identity, Run, ScanName, Trained
+from bids_odfglow.records.group import GroupResult
+from bids_odfglow.records.scans import Accuracy, Fits, Generated, Identity, Run, ScanName, Trained
 from bids_odfglow.settings import InputType
 
 

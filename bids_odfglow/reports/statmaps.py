@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.io.group_results import GroupResult
-from bids_odfglow.io.images import read_header, read_image, read_mask
+from bids_odfglow.io.formats.images import read_header, read_image, read_mask
+from bids_odfglow.records.group import GroupResult
 from bids_odfglow.reports.slices import Picture, Scale, Slicer, grey, plane
 from bids_odfglow.stats.multiplicity import ALPHA
 

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.io.records import Accuracy, Score
+from bids_odfglow.records.scans import Accuracy, Score
 
 METHOD_NAMES = {
     "generated": "Generated ODF",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from bids_odfglow.io.images import read_header
+from bids_odfglow.io.formats.images import read_header
 from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
 from bids_odfglow.reports.tables import Motion, mean_coverage, mean_scores
 

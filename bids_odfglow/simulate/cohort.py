@@ -12,8 +12,8 @@ from bids_odfglow import __version__
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_json, write_text
-from bids_odfglow.io.gradients import write_table
-from bids_odfglow.io.images import write_image
+from bids_odfglow.io.formats.gradients import write_table
+from bids_odfglow.io.formats.images import write_image
 from bids_odfglow.simulate.anatomy import Anatomy, Change, common_anatomy, participant_anatomy
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.simulate.people import Person, draw_people, people_tables

@@ -1,4 +1,4 @@
-"""The linear model that is tested, and its relabellings."""
+"""The linear model that is tested, and its permutations."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _LEAST_GROUP = 2
 _LEAST_UNEXPLAINED = 0.01
 _ROUNDING = 1e-9
 _FIXED = (
-    "no relabelling changes the groups, as too few participants share a block "
+    "no permutation changes the groups, as too few participants share a block "
     "or belong to families of the same size and kind"
 )
 
@@ -33,7 +33,7 @@ class Design:
     """A model whose columns, with a row a participant, are orthonormal in this order."""
 
     blocks: Floats
-    """(n, blocks): a mean for each block. No relabelling changes them."""
+    """(n, blocks): a mean for each block. No permutation changes them."""
     covariates: Floats
     """(n, covariates)"""
     tested: Floats
@@ -51,7 +51,7 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False)
-class Relabellings:
+class Permutations:
     """A design's rows in many orders. The first order is the observed one."""
 
     design: Design
@@ -82,7 +82,7 @@ def make_design(
 ) -> Design:
     """A design from a variable (n,), which is two groups if it has two values.
 
-    Each named covariate is (n,) or (n, columns). Participants are relabelled only within their
+    Each named covariate is (n,) or (n, columns). Participants are permuted only within their
     block, among those of their kind within their family, and as whole families among like ones.
     """
     values = np.asarray(tested, dtype=np.float64)
@@ -122,26 +122,26 @@ def make_design(
     classes = family_classes(
         blocks, range(n) if families is None else families, [0] * n if kinds is None else kinds
     )
-    # A covariate can tell participants apart, and so give many relabellings that test nothing.
+    # A covariate can tell participants apart, and so give many permutations that test nothing.
     if all_orders(classes, np.unique(values, return_inverse=True)[1], 1) is not None:
         raise DataError(_FIXED)
     return Design(means, adjusting, remainder / spread, spread, labels.ravel(), classes)
 
 
-def relabel(design: Design, permutations: int, seed: int = 0) -> Relabellings:
-    """All distinct relabellings if they fit in `permutations`, or else so many drawn at random."""
+def relabel(design: Design, permutations: int, seed: int = 0) -> Permutations:
+    """All distinct permutations if they fit in `permutations`, or else so many drawn at random."""
     orders = all_orders(design.classes, design.labels, min(permutations, MOST_PERMUTATIONS))
     if orders is None:
         if permutations > MOST_PERMUTATIONS:
             raise DataError(f"at most {MOST_PERMUTATIONS} permutations can be drawn; ask for fewer")
         drawn = random_orders(design.classes, permutations, seed)
-        return Relabellings(design, np.vstack([np.arange(len(design.tested)), drawn]), exact=False)
+        return Permutations(design, np.vstack([np.arange(len(design.tested)), drawn]), exact=False)
     # The first few should be a fair sample, not the observed order's nearest neighbours.
     np.random.default_rng(seed).shuffle(orders[1:])
-    relabellings = Relabellings(design, orders, exact=True)
-    if len(relabellings.repeats()) == len(orders):
+    every = Permutations(design, orders, exact=True)
+    if len(every.repeats()) == len(orders):
         raise DataError(_FIXED)
-    return relabellings
+    return every
 
 
 def _check_rank(covariates: Mapping[str, Floats], n: int) -> None:

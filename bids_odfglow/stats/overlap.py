@@ -27,7 +27,7 @@ class Overlap:
     iou_high: float
     """A 95% interval, from resampling patches of the brain."""
     iou_chance: float
-    """The mean IoU of the other relabellings in which either measure finds anything."""
+    """The mean IoU of the other permutations in which either measure finds anything."""
     iou_chance_high: float
     """Their 95th percentile."""
     unsupported: float
@@ -37,7 +37,7 @@ class Overlap:
 
 
 def findings(maps: Iterable[Tensor]) -> sparse.csr_array:
-    """The small values of p-maps, one map (voxels,) a relabelling and the observed one first."""
+    """The small values of p-maps, one map (voxels,) a permutation and the observed one first."""
     rows = [sparse.csr_array(p.where(p < THRESHOLDS[-1], 0).numpy()[None]) for p in maps]
     return sparse.vstack(rows, format="csr")
 
@@ -49,7 +49,7 @@ def overlap(
     patches: Indices,
     seed: int = 0,
 ) -> Overlap:
-    """Compare two `findings`, made under the same relabellings, at p < threshold.
+    """Compare two `findings`, made under the same permutations, at p < threshold.
 
     `patches` (voxels,) numbers parts of the brain large enough to be nearly independent.
     """

@@ -11,7 +11,7 @@ from torch import Tensor
 from bids_odfglow.geometry.flat import Euclidean
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.means import frechet_mean
-from bids_odfglow.stats.design import Relabellings
+from bids_odfglow.stats.design import Permutations
 from bids_odfglow.stats.multiplicity import false_discovery, tail_share
 from bids_odfglow.stats.pseudo_f import PseudoF
 
@@ -36,8 +36,8 @@ class Points(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """A test's maps, on the CPU. Along `kept` and `relabellings`, the observed one comes first."""
+class PermutationResult:
+    """A test's maps, on the CPU. Along `kept` and `permutations`, the observed one comes first."""
 
     usable: Tensor
     """(voxels,): finite and not constant. The others have z = 0 and p = 1, and affect nothing."""
@@ -50,9 +50,9 @@ class Outcome:
     p: Tensor
     """(kept, voxels), uncorrected."""
     maxima: Tensor
-    """(relabellings,): the largest z of each."""
+    """(permutations,): the largest z of each."""
     region_sums: Tensor
-    """(regions, relabellings): the sum of z over each region."""
+    """(regions, permutations): the sum of z over each region."""
 
     def pfwe(self, row: int = 0) -> Tensor:
         """p corrected for family-wise error, by the maximum statistic."""
@@ -67,23 +67,23 @@ class Outcome:
 
 def permutation_test(
     points: Points,
-    relabellings: Relabellings,
+    permutations: Permutations,
     manifold: Manifold | None = None,
     *,
     keep: int = 1,
     regions: Tensor | None = None,
     heights: Tensor | None = None,
     device: torch.device = _CPU,
-) -> Outcome:
+) -> PermutationResult:
     """Test each voxel's points, as tangent vectors at their pooled mean if on a manifold.
 
-    `keep` relabellings get maps of their own. `regions` (voxels,) numbers each voxel's region from
-    0. `heights` (relabellings, voxels), of bytes, is filled with z in whole steps, for TFCE.
+    `keep` permutations get maps of their own. `regions` (voxels,) numbers each voxel's region from
+    0. `heights` (permutations, voxels), of bytes, is filled with z in whole steps, for TFCE.
     """
     voxels, _, size = points.shape
     manifold = manifold or Euclidean(size)
-    design, count, keep = relabellings.design, len(relabellings), min(keep, len(relabellings))
-    statistic = PseudoF(relabellings, manifold.dim, device)
+    design, count, keep = permutations.design, len(permutations), min(keep, len(permutations))
+    statistic = PseudoF(permutations, manifold.dim, device)
     usable, f, sign = torch.empty(voxels, dtype=torch.bool), *torch.ones(2, voxels)
     kept_z, kept_p = torch.empty(2, keep, voxels)
     maxima = torch.full((count,), -math.inf, device=device)
@@ -102,7 +102,7 @@ def permutation_test(
                 maxima = maxima.maximum(_scalar_z(shares.amax(0), design.df))
                 continue
         z = _scalar_z(shares, design.df) if manifold.dim == 1 else standardise(_root(shares))
-        # As indices, since a mask would be laid over every relabelling of every voxel.
+        # As indices, since a mask would be laid over every permutation of every voxel.
         unusable = (~varies).nonzero()[:, 0]
         z[unusable] = -math.inf
         maxima = maxima.maximum(z.amax(0))
@@ -116,17 +116,17 @@ def permutation_test(
 
     f[~usable], kept_z[:, ~usable], kept_p[:, ~usable] = 0, 0, 1
     effect = sign * f.sqrt() / design.spread
-    return Outcome(usable, f, effect, kept_z, kept_p, maxima.cpu(), sums.cpu())
+    return PermutationResult(usable, f, effect, kept_z, kept_p, maxima.cpu(), sums.cpu())
 
 
 def standardise(values: Tensor) -> Tensor:
-    """Scale each row (..., relabellings), in place, by its own mean and standard deviation.
+    """Scale each row (..., permutations), in place, by its own mean and standard deviation.
 
     The observed labelling counts as any other, so tests on the result stay exact.
     """
     mean = values.mean(-1, keepdim=True)
     deviation = values.sub_(mean).norm(dim=-1, keepdim=True) / math.sqrt(values.shape[-1])
-    # Where all relabellings agree, rounding must not pass for spread.
+    # Where all permutations agree, rounding must not pass for spread.
     return values.div_(deviation.maximum(1e-3 * mean.abs()).clamp_min_(1e-20))
 
 

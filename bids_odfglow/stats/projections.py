@@ -1,7 +1,7 @@
-"""Three ways to the same number: |c'R|^2, summed over a design's columns c, for every relabelling.
+"""Three ways to the same number: |c'R|^2, summed over a design's columns c, for every permutation.
 
-Each takes residuals R' (voxels, d, n) and gives (voxels, relabellings). Its `cost` is in
-multiply-adds a voxel and relabelling.
+Each takes residuals R' (voxels, d, n) and gives (voxels, permutations). Its `cost` is in
+multiply-adds a voxel and permutation.
 """
 
 import math
@@ -19,7 +19,7 @@ _TABLE_VOXELS = 32
 
 
 class Products:
-    """A matrix product with the relabelled columns (count, n, relabellings)."""
+    """A matrix product with the permuted columns (count, n, permutations)."""
 
     def __init__(self, columns: Tensor, dim: int) -> None:
         self._tiles = _tiles(columns, dim * len(columns))
@@ -51,9 +51,9 @@ class GramProducts:
 
     @staticmethod
     def cost(columns: Tensor, dim: int) -> float:
-        _, n, relabellings = columns.shape
+        _, n, permutations = columns.shape
         pairs = n * (n + 1) // 2
-        return pairs if pairs * relabellings <= _MOST_GRAM_WEIGHTS else math.inf
+        return pairs if pairs * permutations <= _MOST_GRAM_WEIGHTS else math.inf
 
     def __call__(self, residuals: Tensor) -> Tensor:
         gram = (residuals.mT @ residuals).flatten(1)[:, self._pairs]
@@ -77,10 +77,10 @@ class SignedSums:
     @staticmethod
     def cost(columns: Tensor, dim: int) -> float:
         """As measured on a CPU. A GPU multiplies faster than it looks up."""
-        count, n, relabellings = columns.shape
+        count, n, permutations = columns.shape
         if count > 1 or not columns.is_cpu or columns.abs().min() != columns.abs().max():
             return math.inf
-        return dim * (0.3 * n * (1 + 1300 / relabellings) + 12) + 40
+        return dim * (0.3 * n * (1 + 1300 / permutations) + 12) + 40
 
     def __call__(self, residuals: Tensor) -> Tensor:
         parts = []
@@ -101,7 +101,7 @@ ROUTES: tuple[type[Projection], ...] = (Products, GramProducts, SignedSums)
 
 
 def cheapest_projection(columns: Tensor, dim: int) -> Projection:
-    """For relabelled columns (count, n, relabellings), and vectors of `dim` values."""
+    """For permuted columns (count, n, permutations), and vectors of `dim` values."""
     return min(ROUTES, key=lambda route: route.cost(columns, dim))(columns, dim)
 
 

@@ -1,4 +1,4 @@
-"""The pseudo-F of a linear model on vectors (Anderson, 2001), for all relabellings at once.
+"""The pseudo-F of a linear model on vectors (Anderson, 2001), for all permutations at once.
 
 Let R (n, d) be a voxel's residuals from the blocks and covariates, scaled to unit length, x the
 tested column and Q the covariates. Freedman and Lane (1983) permute R, which is the same as
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.stats.design import Relabellings
+from bids_odfglow.stats.design import Permutations
 from bids_odfglow.stats.projections import cheapest_projection
 
 _RESOLUTION = 1e-6
@@ -20,10 +20,10 @@ _TINY = 1e-12
 
 
 class PseudoF:
-    """The statistic of vectors with `dim` values, under each of the relabellings."""
+    """The statistic of vectors with `dim` values, under each of the permutations."""
 
-    def __init__(self, relabellings: Relabellings, dim: int, device: torch.device) -> None:
-        design, orders = relabellings.design, torch.from_numpy(relabellings.orders.T).to(device)
+    def __init__(self, permutations: Permutations, dim: int, device: torch.device) -> None:
+        design, orders = permutations.design, torch.from_numpy(permutations.orders.T).to(device)
         tested = design.tested
         if design.labels.max() == 1 and not design.covariates.size:
             # R has no block means, so the bare labels give the same x'R, and allow a faster route.
@@ -37,7 +37,7 @@ class PseudoF:
             )
         )
         self._nuisance = nuisance
-        self._repeats = torch.from_numpy(relabellings.repeats()).to(device)
+        self._repeats = torch.from_numpy(permutations.repeats()).to(device)
         self._explained = cheapest_projection(self.tested[orders][None], dim)
         self._covaried = None
         if design.covariates.size:
@@ -56,7 +56,7 @@ class PseudoF:
         return torch.where(usable, residuals / length, 0.0), usable.flatten()
 
     def shares(self, residuals: Tensor) -> Tensor:
-        """The explained share (voxels, relabellings), between 0 and 1."""
+        """The explained share (voxels, permutations), between 0 and 1."""
         explained = self._explained(residuals)
         if self._covaried:
             explained /= self._covaried(residuals).neg_().add_(1).clamp_min_(_TINY)

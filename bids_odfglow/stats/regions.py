@@ -21,7 +21,7 @@ class RegionTests:
 
 
 def region_tests(sums: Tensor) -> RegionTests:
-    """Test sums of z (regions, relabellings): Stouffer's combination, by permutation."""
+    """Test sums of z (regions, permutations): Stouffer's combination, by permutation."""
     z = standardise(sums.clone())
     p = tail_share(z[:, :1], z)[:, 0]
     pfwe = tail_share(z[:, 0], z.amax(0)) if len(z) else p

@@ -27,12 +27,12 @@ _Indices = NDArray[np.uint32]
 
 @dataclass(frozen=True, eq=False)
 class Enhanced:
-    """TFCE of every relabelling's map."""
+    """TFCE of every permutation's map."""
 
     heights: Tensor
     neighbours: _Indices
     maxima: Tensor
-    """(relabellings,): the largest score of each."""
+    """(permutations,): the largest score of each."""
 
     def scores(self, row: int = 0) -> Tensor:
         return torch.from_numpy(_scores(self.heights[row].numpy(), self.neighbours))
@@ -43,7 +43,7 @@ class Enhanced:
 
 
 def enhance(heights: Tensor, mask: Tensor) -> Enhanced:
-    """Score maps (relabellings, mask voxels) of z in whole steps, as `permutation_test` fills."""
+    """Score maps (permutations, mask voxels) of z in whole steps, as `permutation_test` fills."""
     neighbours, threads = _neighbours(mask), torch.get_num_threads()
 
     def largest(maps: NDArray[np.uint8]) -> list[float]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bids_odfglow.io.receipts import Receipt
-from bids_odfglow.io.records import Generated, ScanName
+from bids_odfglow.io.derivatives.receipts import Receipt
+from bids_odfglow.records.scans import Generated, ScanName
 
 
 def withdraw_generated(out: Path, name: ScanName) -> None:

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 from bids_odfglow.io.files import write_text
-from bids_odfglow.io.group_results import GroupResult
+from bids_odfglow.records.group import GroupResult
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report, StudyResults
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from bids_odfglow.io.images import read_header
-from bids_odfglow.io.models import PRETRAINED
-from bids_odfglow.io.receipts import Receipt, remembered_hash
-from bids_odfglow.io.records import Accuracy, Fits, Generated, Scan
+from bids_odfglow.io.derivatives.receipts import Receipt, remembered_hash
+from bids_odfglow.io.formats.images import read_header
+from bids_odfglow.io.formats.models import PRETRAINED
 from bids_odfglow.io.text import read_json
+from bids_odfglow.records.scans import Accuracy, Fits, Generated, Scan
 from bids_odfglow.reports.records import ParticipantResults, ScanResults, StudyResults
-from bids_odfglow.steps.baselines import Baseline
+from bids_odfglow.steps.model.baselines import Baseline
 
 
-class Holdings:
+class FinishedResults:
     def __init__(self, out: Path, named_model: Path | None) -> None:
         self.out, self.named_model = out, named_model
 

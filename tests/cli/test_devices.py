@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bids_odfglow.cli.app import main
-from bids_odfglow.pipeline import resources, runner
+from bids_odfglow.pipeline.engine import resources, runner
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from tests.gpu_stand_in import pretended_gpu

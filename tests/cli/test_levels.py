@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from bids_odfglow.cli.app import main
-from bids_odfglow.io.models import read_card
+from bids_odfglow.io.formats.models import read_card
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from tests.commands import app, command, read_tsv

@@ -6,14 +6,14 @@ import pytest
 
 from bids_odfglow.cli.app import main
 from bids_odfglow.flow.training import Trainer
+from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.io.files import content_hash
-from bids_odfglow.io.receipts import Receipt
-from bids_odfglow.io.records import Fits
-from bids_odfglow.io.settings_files import read_settings
+from bids_odfglow.io.formats.settings_files import read_settings
+from bids_odfglow.records.scans import Fits
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
-from bids_odfglow.steps.recipe import Recipe
-from bids_odfglow.steps.train import train_model
+from bids_odfglow.steps.model.recipe import Recipe
+from bids_odfglow.steps.model.train import train_model
 from tests.outputs import results_in
 
 SECRET = "not-for-the-output-folder"

@@ -15,8 +15,8 @@ from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.errors import DataError
 from bids_odfglow.geometry import odf
 from bids_odfglow.geometry.matrices import unpack
-from bids_odfglow.io.gradients import read_table
-from bids_odfglow.io.images import read_header, read_image
+from bids_odfglow.io.formats.gradients import read_table
+from bids_odfglow.io.formats.images import read_header, read_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 SPHERE = Sphere(xyz=odf.odf_directions().numpy())

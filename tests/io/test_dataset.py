@@ -8,7 +8,7 @@ from bids import BIDSLayout
 
 from bids_odfglow.diffusion.series import PhaseEncoding
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.dataset import open_dataset
+from bids_odfglow.io.bids.dataset import open_dataset
 from tests.datasets import AP, PA, phantom, scans_of, settings_for
 
 
@@ -66,7 +66,7 @@ def test_a_run_of_another_part_of_the_head_costs_the_scan_no_voxels(tmp_path, sl
     add(tmp_path, other.stored_as("PSR"), "run-2_dwi")
     add(tmp_path, other[[0]], "dir-PA_epi", PA)
     first, *others = scans_of(tmp_path)
-    assert (len(first.runs), len(first.opposed), len(others)) == (
+    assert (len(first.runs), len(first.reverse), len(others)) == (
         (2, 1, 0) if joined else (1, 0, 1)
     )
     assert sum("another part of the head" in note for note in first.notes) == (0 if joined else 2)
@@ -97,22 +97,22 @@ def test_reconstructions_of_one_acquisition_are_not_joined(tmp_path, run):
     ],
 )
 @pytest.mark.parametrize("sidecar", [PA, {}])
-def test_a_short_opposed_run_corrects_or_is_reported(
+def test_a_short_reverse_run_corrects_or_is_reported(
     tmp_path, run, middle, volumes, tables, sidecar
 ):
     add(tmp_path, run, "dir-AP_dwi", AP)
     add(tmp_path, run[volumes], middle, sidecar, tables)
     (scan,) = scans_of(tmp_path)
     assert middles(scan.runs) == ["dir-AP_dwi"]
-    assert middles(scan.opposed) == ([middle] if sidecar else [])
+    assert middles(scan.reverse) == ([middle] if sidecar else [])
     assert any(f"{middle}.nii.gz was not used" in note for note in scan.notes) == (not sidecar)
 
 
-def test_a_short_opposed_run_at_another_echo_time_is_not_fitted_alone(tmp_path, run):
+def test_a_short_reverse_run_at_another_echo_time_is_not_fitted_alone(tmp_path, run):
     add(tmp_path, run, "dir-AP_dwi", {**AP, "EchoTime": 0.09})
     add(tmp_path, run[:7], "dir-PA_dwi", {**PA, "EchoTime": 0.06})
     (scan,) = scans_of(tmp_path)
-    assert middles(scan.opposed) == ["dir-PA_dwi"]
+    assert middles(scan.reverse) == ["dir-PA_dwi"]
     assert "6 weighted volumes were left out" in scan.notes[0]
 
 
@@ -120,7 +120,7 @@ def test_polarity_is_compared_in_scanner_axes(tmp_path, run):
     add(tmp_path, run, "dir-AP_dwi", AP)
     add(tmp_path, run[[0]].stored_as("RPS"), "dir-PA_epi", AP)
     add(tmp_path, run[[0]].stored_as("RPS"), "dir-AP_epi", PA)
-    assert middles(scans_of(tmp_path)[0].opposed) == ["dir-PA_epi"]
+    assert middles(scans_of(tmp_path)[0].reverse) == ["dir-PA_epi"]
 
 
 def test_b0s_in_a_run_of_their_own_are_joined(tmp_path, run):
@@ -142,7 +142,7 @@ def test_b0s_in_a_run_of_their_own_are_joined(tmp_path, run):
 def test_a_field_map_serves_only_the_runs_that_it_is_for(tmp_path, run, link, used):
     add(tmp_path, run, "dwi", {**AP, "B0FieldSource": "pepolar"})
     add(tmp_path, run[[0]], "dir-PA_epi", {**PA, **link}, tables=False)
-    assert len(scans_of(tmp_path)[0].opposed) == used
+    assert len(scans_of(tmp_path)[0].reverse) == used
 
 
 @pytest.mark.parametrize("fault", ["unfetched", "sidecar"])
@@ -174,7 +174,7 @@ def test_the_nearest_inherited_file_wins(tmp_path, run):
     (scan,) = scans_of(tmp_path)
     assert (scan.runs[0].bval, scan.runs[0].bvec) == (bval, bvec)
     assert scan.runs[0].encoding == PhaseEncoding(0, 1, 0.05)
-    assert scan.opposed[0].bval is None
+    assert scan.reverse[0].bval is None
 
 
 @pytest.mark.parametrize(

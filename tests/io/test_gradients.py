@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 
 from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.gradients import read_table, run_table, write_table
-from bids_odfglow.io.records import Run
+from bids_odfglow.io.formats.gradients import read_table, run_table, write_table
+from bids_odfglow.records.scans import Run
 
 LAS = np.diag([-2.0, 2.0, 2.0, 1.0])
 BVAL = "0 1000 1000 2000\n"

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.images import read_header, read_image, read_voxels, write_image, write_voxels
+from bids_odfglow.io.formats.images import (
+    read_header,
+    read_image,
+    read_voxels,
+    write_image,
+    write_voxels,
+)
 
 AFFINE = np.array([[0, 0, -3, 9], [2, 0, 0, -7], [0, 2.5, 0, 1], [0, 0, 0, 1.0]])
 VALUES = np.random.default_rng(0).uniform(-5, 900, (5, 6, 7, 4)).astype(np.float32)

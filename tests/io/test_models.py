@@ -9,7 +9,7 @@ import torch
 from bids_odfglow.errors import InputError
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import Schedule
-from bids_odfglow.io.models import PRETRAINED, ModelCard, load_model, save_model
+from bids_odfglow.io.formats.models import PRETRAINED, ModelCard, load_model, save_model
 from tests.flow.models import SMALL, SMALL_PAPER, shaken
 
 CARD = ModelCard(

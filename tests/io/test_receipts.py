@@ -1,6 +1,6 @@
 import math
 
-from bids_odfglow.io.receipts import Receipt
+from bids_odfglow.io.derivatives.receipts import Receipt
 
 
 def test_a_nan_among_the_arguments_or_results_does_not_void_a_receipt(tmp_path):

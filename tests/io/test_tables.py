@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from bids_odfglow.errors import DataError, InputError
-from bids_odfglow.io.tables import as_level, column, families, read_participants, write_tsv
+from bids_odfglow.io.formats.tables import as_level, column, families, read_participants, write_tsv
 
 CLEAN = "participant_id\tsex\tsite\nsub-01\tM\tZürich\nsub-02\tF\tSão Paulo\nsub-ab\tn/a\tOslo\n"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.validation import validate
+from bids_odfglow.io.bids.validation import validate
 from tests.datasets import settings_for
 
 SOUND = [

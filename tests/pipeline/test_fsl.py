@@ -9,13 +9,13 @@ from scipy.spatial.transform import Rotation
 
 from bids_odfglow.diffusion.series import PhaseEncoding
 from bids_odfglow.errors import DataError
-from bids_odfglow.io.confounds import mean_framewise_displacement
-from bids_odfglow.io.gradients import preprocessed_table, write_table
-from bids_odfglow.io.images import read_header, read_image, read_mask, write_image
-from bids_odfglow.io.records import Run, Scan, ScanName
+from bids_odfglow.io.formats.confounds import mean_framewise_displacement
+from bids_odfglow.io.formats.gradients import preprocessed_table, write_table
+from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
 from bids_odfglow.pipeline.fsl import correct_with_fsl, find_fsl, preprocess_with_fsl
-from bids_odfglow.steps.fsl import stage, why_not_fsl
-from bids_odfglow.steps.load import Loaded
+from bids_odfglow.records.scans import Run, Scan, ScanName
+from bids_odfglow.steps.participant.fsl import stage, why_not_fsl
+from bids_odfglow.steps.participant.load import Loaded
 from tests import fsl_stand_in
 from tests.fsl_stand_in import FSL_6_0_5, FSL_6_0_7, claimed_motion
 from tests.moving_head import BACKWARD, FORWARD, noisy, part, phantom, stored
@@ -47,11 +47,11 @@ def scan():
     return noisy(phantom("2x0,12x1000", 6.0)[0])
 
 
-def loaded(runs, opposed=()):
-    return Loaded(tuple(runs), tuple(opposed), (), ())
+def loaded(runs, reverse=()):
+    return Loaded(tuple(runs), tuple(reverse), (), ())
 
 
-def opposed_b0s(series):
+def reverse_b0s(series):
     return replace(part(series, series.table.b0), encoding=BACKWARD)
 
 
@@ -82,7 +82,7 @@ def test_part_of_fsl_is_no_fsl(install, programs):
 
 def test_the_step_writes_what_eddy_found(install, scratch, tmp_path, scan):
     install(FSL_6_0_5)
-    runs = saved(scan, tmp_path, "dwi"), saved(opposed_b0s(scan), tmp_path, "epi")
+    runs = saved(scan, tmp_path, "dwi"), saved(reverse_b0s(scan), tmp_path, "epi")
     record = Scan(ScanName("01"), runs[:1], runs[1:])
     result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, True, CPU)
 
@@ -102,8 +102,8 @@ def test_results_come_back_in_the_scans_order_and_scanner_axes(
     install(FSL_6_0_7)
     late_b0 = np.argsort(scan.table.b0, kind="stable")
     series = stored(part(scan, late_b0), order, flipped)
-    opposed = stored(opposed_b0s(scan), order, flipped)
-    corrected = correct_with_fsl(loaded([series], [opposed]), scratch, CPU)
+    reverse = stored(reverse_b0s(scan), order, flipped)
+    corrected = correct_with_fsl(loaded([series], [reverse]), scratch, CPU)
 
     assert torch.equal(corrected.series.signal, series.signal)
     turns = Rotation.from_rotvec(corrected.confounds.rotations)
@@ -135,10 +135,10 @@ def test_acqp_points_along_each_runs_phase_encoding(scratch, scan, order, flippe
     assert shifts[0, 1] > 0
 
 
-def test_an_opposed_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
+def test_a_reverse_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
     shifted = scan.affine.copy()
     shifted[2, 3] += 12
-    cropped = replace(opposed_b0s(scan), affine=shifted)
+    cropped = replace(reverse_b0s(scan), affine=shifted)
     staged = stage(
         loaded([scan], [replace(cropped, signal=cropped.signal[:, :, 2:])]), scratch, CPU
     )
@@ -151,7 +151,7 @@ def test_an_opposed_run_on_another_grid_is_brought_onto_the_first(scratch, scan)
 def test_threads_go_to_the_builds_that_take_them(install, scratch, scan, monkeypatch):
     install(FSL_6_0_7)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    correct_with_fsl(loaded([scan], [opposed_b0s(scan)]), scratch, CPU)
+    correct_with_fsl(loaded([scan], [reverse_b0s(scan)]), scratch, CPU)
     assert "--nthr=3" in (scratch / "eddy_cpu.log").read_text()
     assert "--nthr" not in (scratch / "topup.log").read_text()
 
@@ -184,7 +184,7 @@ def test_a_grid_of_b_values_is_not_passed_off_as_shells(scan):
 
 
 @pytest.mark.skipif(find_fsl(cuda=False) is None, reason="needs FSL's topup and eddy")
-def test_real_fsl_brings_opposed_b0s_together(data, scratch, tmp_path, monkeypatch):
+def test_real_fsl_brings_reverse_b0s_together(data, scratch, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)
     runs = []
     for label, encoding in (("AP", BACKWARD), ("PA", FORWARD)):

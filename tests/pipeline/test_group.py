@@ -10,18 +10,18 @@ from scipy import ndimage
 
 from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan
 from bids_odfglow.errors import OdfGlowError
-from bids_odfglow.io.dataset import open_dataset
-from bids_odfglow.io.gradients import preprocessed_table
-from bids_odfglow.io.records import Generated
+from bids_odfglow.io.bids.dataset import open_dataset
+from bids_odfglow.io.formats.gradients import preprocessed_table
+from bids_odfglow.pipeline.engine.nodes import Context
+from bids_odfglow.pipeline.engine.resources import Resources
+from bids_odfglow.pipeline.engine.runner import running
 from bids_odfglow.pipeline.group import run_group
-from bids_odfglow.pipeline.nodes import Context
-from bids_odfglow.pipeline.resources import Resources
-from bids_odfglow.pipeline.runner import running
+from bids_odfglow.records.scans import Generated
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
-from bids_odfglow.steps.fit import fit_scan
-from bids_odfglow.steps.preprocess import preprocess_scan
+from bids_odfglow.steps.participant.fit import fit_scan
+from bids_odfglow.steps.participant.preprocess import preprocess_scan
 
 CPU = torch.device("cpu")
 MEASURES = ("reference", "generated", "analytic", "tensor", "fa")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from bids_odfglow.errors import InputError, SettingsError
-from bids_odfglow.pipeline import resources
-from bids_odfglow.pipeline.batch import check_batch
-from bids_odfglow.pipeline.plugin import Plugin, read_plugin
-from bids_odfglow.pipeline.resources import Resources
+from bids_odfglow.pipeline.engine import resources
+from bids_odfglow.pipeline.engine.batch import check_batch
+from bids_odfglow.pipeline.engine.plugin import Plugin, read_plugin
+from bids_odfglow.pipeline.engine.resources import Resources
 from bids_odfglow.settings import Settings
 
 SETTINGS = Settings(bids_dir=Path(), output_dir=Path(), level="group")

@@ -1,10 +1,10 @@
 import pytest
 from nipype import Workflow
 
-from bids_odfglow.io.records import ScanName
-from bids_odfglow.pipeline.nodes import Context, step_node
-from bids_odfglow.pipeline.resources import Resources
-from bids_odfglow.pipeline.runner import running
+from bids_odfglow.pipeline.engine.nodes import Context, step_node
+from bids_odfglow.pipeline.engine.resources import Resources
+from bids_odfglow.pipeline.engine.runner import running
+from bids_odfglow.records.scans import ScanName
 from bids_odfglow.settings import Settings
 from tests.outputs import leftovers_in
 from tests.toy_steps import Made, count_threads, echo, shout

@@ -1,13 +1,13 @@
 import numpy as np
 import torch
 
-from bids_odfglow.io.group_records import MANIFOLDS, CommonSpace
-from bids_odfglow.io.images import read_mask
-from bids_odfglow.io.records import Generated
-from bids_odfglow.pipeline.nodes import Context
-from bids_odfglow.pipeline.resources import Resources
-from bids_odfglow.pipeline.runner import running
-from bids_odfglow.pipeline.template import init_template_wf
+from bids_odfglow.io.formats.images import read_mask
+from bids_odfglow.pipeline.engine.nodes import Context
+from bids_odfglow.pipeline.engine.resources import Resources
+from bids_odfglow.pipeline.engine.runner import running
+from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.records.scans import Generated
+from bids_odfglow.records.template import MANIFOLDS, CommonSpace
 from bids_odfglow.settings import Settings
 from tests.brains import phantom
 

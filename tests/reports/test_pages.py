@@ -14,10 +14,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bids_odfglow.cli.app import main
-from bids_odfglow.io.records import Failure
-from bids_odfglow.pipeline import reporting
 from bids_odfglow.pipeline.checks import check
 from bids_odfglow.pipeline.run import run_level
+from bids_odfglow.pipeline.workflows import report as reporting
+from bids_odfglow.records.scans import Failure
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report
 from bids_odfglow.reports.verdicts import judge
@@ -25,7 +25,7 @@ from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.report import report_group, report_participant
-from bids_odfglow.steps.report_inputs import Holdings
+from bids_odfglow.steps.report_inputs import FinishedResults
 from tests.commands import app, read_tsv
 from tests.datasets import scans_of
 
@@ -90,7 +90,7 @@ def reports(out):
 
 
 def results_of(bids, out, label="01"):
-    return Holdings(out, None).participant(label, scans_of(bids, label))
+    return FinishedResults(out, None).participant(label, scans_of(bids, label))
 
 
 @pytest.mark.needs("chromium")
@@ -170,7 +170,7 @@ def test_the_buttons_switch_between_before_and_after(study, tmp_path):
 
 @pytest.mark.needs("chromium")
 def test_a_group_page_needs_no_reference_no_model_and_no_groups(study, tmp_path):
-    whole = Holdings(study[1], None).study()
+    whole = FinishedResults(study[1], None).study()
     test = replace(
         whole.test,
         contrast=replace(whole.test.contrast, levels=(), covariates=("age",)),
@@ -208,7 +208,7 @@ def test_reports_only_rebuilds_the_same_bytes_and_nothing_else(copy):
 
     # The test no longer describes this participant's results.
     next(out.glob("sub-01/dwi/*glow_param-odf*.nii.gz")).unlink()
-    assert Holdings(out, None).study() is None
+    assert FinishedResults(out, None).study() is None
     assert results_of(bids, out).scans[0].accuracies == ()
 
 
@@ -223,7 +223,7 @@ def test_a_job_for_one_participant_writes_the_same_page(copy):
 def test_pages_that_are_up_to_date_need_no_drawing_library():
     script = "import sys, bids_odfglow.pipeline.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "bids_odfglow.pipeline.reporting" in loaded
+    assert "bids_odfglow.pipeline.workflows.report" in loaded
     assert {"matplotlib", "nilearn"}.isdisjoint(loaded)
 
 

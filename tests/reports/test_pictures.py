@@ -13,8 +13,8 @@ from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
 from bids_odfglow.reports.glyphs import PIXELS, draw_glyphs
 from bids_odfglow.reports.participant import ScanFigures
 from bids_odfglow.reports.records import Choices, ScanResults
-from bids_odfglow.steps.fit import fit_scan
-from bids_odfglow.steps.preprocess import preprocess_scan
+from bids_odfglow.steps.participant.fit import fit_scan
+from bids_odfglow.steps.participant.preprocess import preprocess_scan
 from tests.datasets import Acquired, phantom, scans_of
 
 CPU = torch.device("cpu")

@@ -42,8 +42,8 @@ def test_these_cohorts_do_fool_a_test_that_ignores_families():
 def test_z_has_a_normal_tail_whatever_the_effective_dimension(dim, varying, device):
     points = torch.randn(200, 60, dim, generator=torch.Generator().manual_seed(0))
     points[..., varying:] = 0
-    relabellings = relabel(make_design(np.arange(60) % 2), 2000)
-    z = permutation_test(points, relabellings, keep=2000, device=device).z
+    permutations = relabel(make_design(np.arange(60) % 2), 2000)
+    z = permutation_test(points, permutations, keep=2000, device=device).z
     # For one dimension, the cube root of a chi-square is itself 0.12 and 0.18 off.
     for tail in (0.05, 0.001):
         assert z.quantile(1 - tail).item() == pytest.approx(stats.norm.isf(tail), abs=0.2)

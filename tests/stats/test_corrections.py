@@ -38,7 +38,7 @@ def test_tfce_equals_its_definition(enhance):
 
 @pytest.mark.needs("mrclusterstats")
 def test_tfce_equals_mrtrix(enhance, tmp_path):
-    from bids_odfglow.io.images import read_image, write_image
+    from bids_odfglow.io.formats.images import read_image, write_image
 
     random, groups = np.random.default_rng(0), np.arange(12) % 2
     mask = torch.from_numpy(random.random((10, 9, 8)) < 0.9)

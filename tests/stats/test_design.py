@@ -43,7 +43,7 @@ def test_random_orders_are_uniform_over_those_allowed():
         ("0101001", "aabbcde"),
     ],
 )
-def test_exact_relabellings_are_each_arrangement_once(blocks, families):
+def test_exact_permutations_are_each_arrangement_once(blocks, families):
     tested, kinds = np.array([0, 1, 1, 1, 0, 1, 0]), [0] * 7
     blocks, families = list(blocks), list(families)
     orders = [o for o in permutations(range(7)) if allowed(o, blocks, families, kinds)]
@@ -79,11 +79,11 @@ SEX, AGE = np.arange(8) % 2, np.array([31, 22, 25, 40, 28, 29, 33, 27.0])
         (SEX, {"covariates": {"site": np.ones((8, 0))}}, "site is the same for everyone"),
         (SEX, {"covariates": {"id": np.eye(8)[:, 2:]}}, "8 participants are too few"),
         (SEX, {"covariates": {"age": AGE * np.nan}}, "not finite"),
-        (SEX, {"families": list("abababab"), "kinds": SEX.tolist()}, "no relabelling changes"),
+        (SEX, {"families": list("abababab"), "kinds": SEX.tolist()}, "no permutation changes"),
         (
             [0] * 10 + [1] * 10,
             {"families": [*range(10), *"aabbccddee"], "covariates": {"age": np.arange(20) % 7}},
-            "no relabelling changes",
+            "no permutation changes",
         ),
     ],
 )

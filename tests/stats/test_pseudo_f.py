@@ -1,4 +1,4 @@
-"""The engine against a loop that fits every relabelling, and against nilearn."""
+"""The engine against a loop that fits every permutation, and against nilearn."""
 
 from itertools import combinations
 
@@ -41,12 +41,12 @@ def test_vectors_equal_a_loop(n, dim, covariates, device):
     ages = random.normal(30, 5, (n, covariates)) + tested[:, None]
     y = (random.normal(5, 1, (6, n, dim)) + (ages.sum(1) + folds)[:, None]).astype(np.float32)
     design = make_design(tested, {"age": ages} if covariates else None, blocks=folds.tolist())
-    relabellings = relabel(design, 99)
-    outcome = permutation_test(torch.from_numpy(y), relabellings, keep=10, device=device)
+    permutations = relabel(design, 99)
+    outcome = permutation_test(torch.from_numpy(y), permutations, keep=10, device=device)
 
     nuisance = np.column_stack([np.ones(n), folds, ages])
     f = np.array([
-        [freedman_lane(voxel.astype(float), tested, nuisance, o) for o in relabellings.orders]
+        [freedman_lane(voxel.astype(float), tested, nuisance, o) for o in permutations.orders]
         for voxel in y
     ])  # fmt: skip
     np.testing.assert_allclose(outcome.f, f[:, 0], rtol=1e-3, atol=1e-5)
@@ -83,8 +83,8 @@ def test_the_effect_is_cohens_d():
     y = np.random.default_rng(2).normal(size=20)
     first, second = y[:8], y[8:]
     pooled = np.sqrt((7 * first.var(ddof=1) + 11 * second.var(ddof=1)) / 18)
-    relabellings = relabel(make_design(np.arange(20) >= 8), 10)
-    outcome = permutation_test(torch.from_numpy(y[None, :, None]), relabellings)
+    permutations = relabel(make_design(np.arange(20) >= 8), 10)
+    outcome = permutation_test(torch.from_numpy(y[None, :, None]), permutations)
     assert outcome.effect.item() == pytest.approx((second.mean() - first.mean()) / pooled, 1e-4)
 
 
@@ -96,10 +96,10 @@ def test_ties_are_counted_as_whole_numbers_count_them(dim, first, device):
     y = y[np.ptp(y, axis=1).any(-1)]
     subsets = np.array([np.isin(range(10), each) for each in combinations(range(10), first)])
     squares = np.square((10 * subsets - first) @ y).sum(-1)
-    relabellings = relabel(make_design(subsets[0]), 1000)
+    permutations = relabel(make_design(subsets[0]), 1000)
     points = torch.from_numpy(y / 8 + 1000).float()
-    outcome = permutation_test(points, relabellings, device=device)
-    assert relabellings.exact
+    outcome = permutation_test(points, permutations, device=device)
+    assert permutations.exact
     np.testing.assert_allclose(outcome.p[0], (squares >= squares[:, :1]).mean(1), atol=1e-6)
 
 
@@ -110,9 +110,9 @@ def test_constant_and_broken_voxels_change_nothing_else(manifold, device):
     points = torch.nn.functional.normalize(points, dim=-1)
     broken = points[:3].clone()
     broken[0], broken[1, 3, 2], broken[2, 0, 0] = points[0, 0], torch.nan, torch.inf
-    relabellings = relabel(make_design(np.arange(12) % 2), 200)
-    clean = permutation_test(points, relabellings, manifold, device=device)
-    mixed = permutation_test(torch.cat([broken, points]), relabellings, manifold, device=device)
+    permutations = relabel(make_design(np.arange(12) % 2), 200)
+    clean = permutation_test(points, permutations, manifold, device=device)
+    mixed = permutation_test(torch.cat([broken, points]), permutations, manifold, device=device)
 
     assert mixed.usable.tolist() == [False] * 3 + [True] * 50
     assert not mixed.z[0, :3].any()
@@ -129,9 +129,9 @@ def test_a_test_on_the_sphere_does_not_depend_on_its_axes(device):
     generator, sphere = torch.Generator().manual_seed(0), Sphere(8)
     points = sphere.unchart(0.2 * torch.randn(30, 16, 8, generator=generator))
     turned = sphere.act(torch.randn(sphere.group_dim, generator=generator), points)
-    relabellings = relabel(make_design(np.arange(16) % 2), 200)
+    permutations = relabel(make_design(np.arange(16) % 2), 200)
     one, other = (
-        permutation_test(x, relabellings, sphere, device=device) for x in (points, turned)
+        permutation_test(x, permutations, sphere, device=device) for x in (points, turned)
     )
     torch.testing.assert_close(one.z, other.z, atol=1e-3, rtol=0)
 
@@ -139,12 +139,12 @@ def test_a_test_on_the_sphere_does_not_depend_on_its_axes(device):
 @pytest.mark.usefixtures("route")
 def test_streaming_in_blocks_changes_nothing(monkeypatch):
     points = torch.randn(100, 30, 3, generator=torch.Generator().manual_seed(0))
-    relabellings, regions = relabel(make_design(np.arange(30) % 2), 300), torch.arange(100) % 7
+    permutations, regions = relabel(make_design(np.arange(30) % 2), 300), torch.arange(100) % 7
 
     def run():
         heights = torch.empty(301, 100, dtype=torch.uint8)
         return permutation_test(
-            points, relabellings, keep=301, regions=regions, heights=heights
+            points, permutations, keep=301, regions=regions, heights=heights
         ), heights
 
     whole, heights = run()

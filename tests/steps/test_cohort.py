@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from bids_odfglow.errors import OdfGlowError
-from bids_odfglow.io.gradients import write_table
-from bids_odfglow.io.group_results import group_folder, level_labels
-from bids_odfglow.io.images import write_image
-from bids_odfglow.io.records import Failure, Fits, Generated, Image, Preprocessed, ScanName
+from bids_odfglow.io.derivatives.group import group_folder, level_labels
+from bids_odfglow.io.formats.gradients import write_table
+from bids_odfglow.io.formats.images import write_image
 from bids_odfglow.pipeline.group import check_design
+from bids_odfglow.records.scans import Failure, Fits, Generated, Image, Preprocessed, ScanName
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.steps.cohort import choose_cohort, write_cohort
-from bids_odfglow.steps.contrast import read_contrast, relabellings_of
-from bids_odfglow.steps.split_half import split_volumes
+from bids_odfglow.steps.group.cohort import choose_cohort, write_cohort
+from bids_odfglow.steps.group.contrast import permutations_of, read_contrast
+from bids_odfglow.steps.group.split_half import split_volumes
 
 LABELS = [f"{number:02}" for number in range(1, 13)]
 NAMES = [ScanName(label) for label in LABELS]
@@ -90,7 +90,7 @@ def test_a_real_table_of_272(data, tmp_path):
     contrast, excluded = read_contrast(settings, names)
     assert contrast.levels == ("CONTROL", "SCHZ")
     assert (len(contrast.members), len(excluded)) == (130 + 50, 92)
-    assert relabellings_of(contrast, 10, 0).design.df == 180 - 4
+    assert permutations_of(contrast, 10, 0).design.df == 180 - 4
 
 
 def test_everyone_who_is_left_out_has_a_reason(study, scans, tmp_path):
@@ -122,7 +122,7 @@ def test_codes_stay_codes_and_measurements_are_continuous(study):
     columns = {"sex": [2, 1] * 6, "age": AGES}
     assert read_contrast(study(columns), NAMES)[0].levels == ("1", "2")
     contrast, _ = read_contrast(study(columns, group_by="age"), NAMES)
-    tested = relabellings_of(contrast, 10, 0).design.tested
+    tested = permutations_of(contrast, 10, 0).design.tested
     assert np.corrcoef(tested, AGES)[0, 1] == pytest.approx(1)
 
 
@@ -138,7 +138,7 @@ def test_codes_stay_codes_and_measurements_are_continuous(study):
 def test_families_and_twins_come_from_the_table(study, scans, header, family, sizes):
     columns = {"sex": SEXES, "family_id": np.arange(12) // 2, header: ["MZ"] * 4 + ["dz", "DZ"] * 4}
     cohort = choose_cohort(study(columns, family=family), scans(), ())
-    classes = relabellings_of(cohort.contrast, 10, 0).design.classes
+    classes = permutations_of(cohort.contrast, 10, 0).design.classes
     assert [each.members.shape for each in classes] == sizes
     assert any("who is a twin" in note for note in cohort.notes) == (len(sizes) == 1)
 
@@ -186,7 +186,7 @@ def test_groups_that_were_treated_differently_are_refused(study, scans, varying,
 def test_labels_stay_within_folds_and_protocols(study, scans):
     fits = scans(protocol=["a"] * 4 + ["b"] * 8)
     cohort = choose_cohort(study(), fits, generate(fits, ["fold-0"] * 8 + ["fold-1"] * 4))
-    orders = relabellings_of(cohort.contrast, 10_000, 0).orders
+    orders = permutations_of(cohort.contrast, 10_000, 0).orders
     assert len(orders) == 6**3
     assert (orders // 4 == np.arange(12) // 4).all()
     assert sum("The scans differ in" in note for note in cohort.notes) == 2

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from bids_odfglow.geometry.odf import ROOT_SPHERE, amplitudes_of_tensor, root_of_amplitudes
-from bids_odfglow.io.group_records import Normalized
-from bids_odfglow.io.group_results import Contrast, Member
-from bids_odfglow.io.images import read_image, write_image
-from bids_odfglow.io.records import ScanName
-from bids_odfglow.steps.group_means import average_groups
+from bids_odfglow.io.formats.images import read_image, write_image
+from bids_odfglow.records.group import Contrast, Member
+from bids_odfglow.records.scans import ScanName
+from bids_odfglow.records.template import Normalized
+from bids_odfglow.steps.group.means import average_groups
 
 FIBRES = {"a/b": [0.6, 0.8, 0.0], "c": [0.0, 0.6, -0.8]}
 SPREAD = 0.1

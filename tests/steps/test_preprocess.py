@@ -14,8 +14,8 @@ from bids_odfglow.diffusion.tensor import (
     principal_directions,
 )
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.gradients import acquired_table, preprocessed_table
-from bids_odfglow.steps.load import load_scan
+from bids_odfglow.io.formats.gradients import acquired_table, preprocessed_table
+from bids_odfglow.steps.participant.load import load_scan
 from tests.datasets import AP, PA, in_ras, phantom, preprocessed, scans_of, tensors_of
 
 
@@ -141,11 +141,11 @@ def test_gain_is_not_mistaken_for_coverage_or_distortion(root, data, label):
     assert second.signal.sum() == pytest.approx(acquired.sum(), rel=0.015)
 
 
-def test_an_opposed_run_arrives_as_b0s_in_the_first_runs_order(root):
+def test_a_reverse_run_arrives_as_b0s_in_the_first_runs_order(root):
     phantom().write(root, sidecar=AP)
-    opposed = phantom()[[0, 1, 13]].stored_as("PSR")
-    opposed.write(root, "sub-01/fmap/sub-01_dir-PA_epi", {"PhaseEncodingDirection": "i-"}, False)
-    (series,) = load_scan(scans_of(root)[0], 50).opposed
+    reverse = phantom()[[0, 1, 13]].stored_as("PSR")
+    reverse.write(root, "sub-01/fmap/sub-01_dir-PA_epi", {"PhaseEncodingDirection": "i-"}, False)
+    (series,) = load_scan(scans_of(root)[0], 50).reverse
     assert (series.encoding.axis, series.encoding.polarity) == (1, 1)
     np.testing.assert_array_equal(series.signal, phantom().signal[..., [0, 13]])
     np.testing.assert_allclose(series.affine, phantom().affine, atol=1e-4)

@@ -10,10 +10,10 @@ from scipy.spatial.transform import Rotation
 from bids_odfglow.errors import DataError, InputError
 from bids_odfglow.geometry.matrices import congruence
 from bids_odfglow.geometry.odf import ROOT_SPHERE
-from bids_odfglow.io.images import read_header, read_image, read_mask, write_image
-from bids_odfglow.steps.atlas import labels_on_template
-from bids_odfglow.steps.normalize import normalize_scan
-from bids_odfglow.steps.template import find_coverage, make_template, register_scan
+from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.steps.group.atlas import labels_on_template
+from bids_odfglow.steps.group.normalize import normalize_scan
+from bids_odfglow.steps.group.template import find_coverage, make_template, register_scan
 from tests.brains import phantom
 
 CPU = torch.device("cpu")

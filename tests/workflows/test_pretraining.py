@@ -1,7 +1,7 @@
 import torch
 
 from bids_odfglow.flow.presets import Architecture, Schedule
-from bids_odfglow.io.models import load_model, save_model
+from bids_odfglow.io.formats.models import load_model, save_model
 from workflows.pretraining.pretrain import pretrain, simulated_scan
 
 

@@ -27,7 +27,7 @@ from bids_odfglow.flow.presets import Architecture, Schedule
 from bids_odfglow.flow.training import Trainer
 from bids_odfglow.geometry.harmonics import rotate_harmonics
 from bids_odfglow.geometry.matrices import rotation
-from bids_odfglow.io.models import ModelCard, save_model
+from bids_odfglow.io.formats.models import ModelCard, save_model
 from bids_odfglow.simulate.anatomy import CENTRE, random_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal, with_noise

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Submits a whole study to Slurm. docs/clusters.md explains it.
+# Submits a whole study to Slurm. docs/hpc.md explains it.
 set -euo pipefail
 
 usage() {

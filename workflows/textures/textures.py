@@ -24,7 +24,7 @@ from bids_odfglow.flow.training import Trainer
 from bids_odfglow.geometry.flat import PositiveReals
 from bids_odfglow.geometry.matrices import pack
 from bids_odfglow.geometry.spd import SPD
-from bids_odfglow.io.tables import write_tsv
+from bids_odfglow.io.formats.tables import write_tsv
 from workflows.textures.learned_chart import SIZE, STREAM, LearnedChartFlow
 
 COVARIANCES, COLOURS = SPD(3, "cholesky"), PositiveReals(3)

@@ -7,13 +7,17 @@ import numpy as np
 import torch
 
 from bids_odfglow.diffusion.correction import dropout, results
-from bids_odfglow.diffusion.correction.contrasts import CONTRAST_ERROR_VOXELS, Picture, register
+from bids_odfglow.diffusion.correction.contrasts import (
+    CONTRAST_ERROR_VOXELS,
+    WeightedImage,
+    register,
+)
 from bids_odfglow.diffusion.correction.head import MIN_POINTS, Head
 from bids_odfglow.diffusion.correction.resampling import resample
 from bids_odfglow.diffusion.correction.results import Confounds, Corrected
 from bids_odfglow.diffusion.correction.shell import MIN_VOLUMES, Shell
 from bids_odfglow.diffusion.correction.stack import Stack
-from bids_odfglow.diffusion.correction.susceptibility import estimate_field, opposed_pair
+from bids_odfglow.diffusion.correction.susceptibility import estimate_field, reverse_pair
 from bids_odfglow.diffusion.correction.volumes import align_volumes
 from bids_odfglow.diffusion.correction.warps import RADIUS_MM, Warps, rigid_parameters, terms
 from bids_odfglow.diffusion.gradients import Indices
@@ -38,12 +42,12 @@ class Estimate:
         return Confounds(motion[:, :3], motion[:, 3:] / RADIUS_MM, self.outlier_slices)
 
 
-def correct(runs: Sequence[Series], opposed: Sequence[Series], device: torch.device) -> Corrected:
+def correct(runs: Sequence[Series], reverse: Sequence[Series], device: torch.device) -> Corrected:
     """Correct and join the runs of a session, as far as their metadata allows.
 
-    `opposed` runs serve only to estimate the susceptibility field. The result is on the CPU.
+    `reverse` runs serve only to estimate the susceptibility field. The result is on the CPU.
     """
-    found = estimate(runs, opposed, device)
+    found = estimate(runs, reverse, device)
     if isinstance(found, str):
         joined = join_runs(runs, device)
         return replace(joined, notes=(f"The scan was not corrected: {found}.", *joined.notes))
@@ -61,7 +65,7 @@ def correct(runs: Sequence[Series], opposed: Sequence[Series], device: torch.dev
             f"Eddy currents and slice dropout were not corrected in {sum(few)} of {len(few)} "
             f"shells, which have fewer than {MIN_VOLUMES} volumes in their run."
         )
-    if isinstance(pair := opposed_pair(runs, opposed), str):
+    if isinstance(pair := reverse_pair(runs, reverse), str):
         notes.append(pair)
     else:
         applied.append(results.SUSCEPTIBILITY)
@@ -82,13 +86,13 @@ def join_runs(runs: Sequence[Series], device: torch.device) -> Corrected:
 
 
 def estimate(
-    runs: Sequence[Series], opposed: Sequence[Series], device: torch.device
+    runs: Sequence[Series], reverse: Sequence[Series], device: torch.device
 ) -> Estimate | str:
     """Every volume's warp and outliers or, in words, why they cannot be found."""
     if reason := why_unregistrable(runs):
         return reason
-    pair = opposed_pair(runs, opposed)
-    stacks, head = _stack(runs if isinstance(pair, str) else [*runs, *opposed], device)
+    pair = reverse_pair(runs, reverse)
+    stacks, head = _stack(runs if isinstance(pair, str) else [*runs, *reverse], device)
     if reason := _why_no_head(head):
         return reason
     placed = _place(stacks, head)
@@ -125,7 +129,7 @@ def _stack(runs: Sequence[Series], device: torch.device) -> tuple[list[Stack], H
 
 def _place(stacks: list[Stack], head: Head) -> list[Warps]:
     """Give each run the one pose that brings it onto the first."""
-    fixed, *moving = (Picture(s.mean_b0(), s.measured.float(), s.grid) for s in stacks)
+    fixed, *moving = (WeightedImage(s.mean_b0(), s.measured.float(), s.grid) for s in stacks)
     placed = [Warps.at(stacks[0], np.eye(4))]
     for stack, picture in zip(stacks[1:], moving, strict=True):
         same = bool(stack.series.table.b0.any() and stacks[0].series.table.b0.any())
@@ -162,7 +166,7 @@ def _align_shells(shells: list[Shell], head: Head) -> None:
             done.append((shell.bval, moving.moved(pose)))
 
 
-def _mean(shell: Shell, head: Head) -> Picture:
+def _mean(shell: Shell, head: Head) -> WeightedImage:
     stack, grid = shell.warps.stack, head.grid.coarsened(2.0)
     at = terms(grid.points(stack.device).flatten(0, 2), head.field)
     total, measured = torch.zeros(2, len(at), device=stack.device)
@@ -172,4 +176,4 @@ def _mean(shell: Shell, head: Head) -> Picture:
         total += values[0]
         measured += inside[0]
     count = len(shell.volumes)
-    return Picture(total.view(grid.shape) / count, measured.view(grid.shape) / count, grid)
+    return WeightedImage(total.view(grid.shape) / count, measured.view(grid.shape) / count, grid)

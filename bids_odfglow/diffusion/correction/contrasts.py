@@ -30,18 +30,18 @@ _B0_AND_WEIGHTED = GradientTable(np.array([0.0, 1000.0]), np.array([[0.0, 0, 0],
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class WeightedImage:
     """An image (..., x, y, z), and a weight between 0 and 1 for where it was measured."""
 
     values: Tensor
     measured: Tensor
     grid: Grid
 
-    def moved(self, pose: Floats) -> "Picture":
+    def moved(self, pose: Floats) -> "WeightedImage":
         """The picture that `register` would find in place, if it found this one at `pose`."""
         return replace(self, grid=Grid(self.grid.shape, np.linalg.inv(pose) @ self.grid.affine))
 
-    def blurred(self, sigma_mm: float) -> "Picture":
+    def blurred(self, sigma_mm: float) -> "WeightedImage":
         return replace(self, values=blurred(self.values, self.grid, sigma_mm))
 
     def at(self, points: Tensor) -> Tensor:
@@ -55,7 +55,11 @@ class Picture:
 
 
 def register(
-    fixed: Picture, moving: Picture, head: Head, same_contrast: bool, restless: bool = False
+    fixed: WeightedImage,
+    moving: WeightedImage,
+    head: Head,
+    same_contrast: bool,
+    restless: bool = False,
 ) -> Floats:
     """The pose (4, 4) that takes points of `fixed` to those of `moving`, if it is measurable.
 
@@ -88,7 +92,7 @@ def register(
     return pose if plausible and sure else np.eye(4)
 
 
-def _inner_points(fixed: Picture, moving: Picture, head: Head) -> Tensor:
+def _inner_points(fixed: WeightedImage, moving: WeightedImage, head: Head) -> Tensor:
     grid = fixed.grid
     other = moving.at(grid.points(head.points.device).flatten(0, 2)).view(grid.shape)
     images = sorted([fixed.values.cpu(), other.cpu()], key=lambda image: -image.mean().item())
@@ -99,7 +103,7 @@ def _inner_points(fixed: Picture, moving: Picture, head: Head) -> Tensor:
     return inner if len(inner) >= MIN_POINTS else head.points
 
 
-def _detail(picture: Picture, sigma_mm: float, knots: tuple[float, ...]) -> Picture:
+def _detail(picture: WeightedImage, sigma_mm: float, knots: tuple[float, ...]) -> WeightedImage:
     """The band-passed logarithm, which is free of the coil's shading, and ramps of it.
 
     The ramps let a regression turn from grey matter, bright in both contrasts, to fluid, which is
@@ -112,7 +116,7 @@ def _detail(picture: Picture, sigma_mm: float, knots: tuple[float, ...]) -> Pict
     return replace(picture, values=channels).blurred(sigma_mm)
 
 
-def _explained(fixed: Picture, moving: Picture, points: Tensor, pose: Floats) -> float:
+def _explained(fixed: WeightedImage, moving: WeightedImage, points: Tensor, pose: Floats) -> float:
     """The variance of `moving` that a regression on `fixed` explains, over what it leaves."""
     seen = transformed(points, pose)
     weights = fixed.weight(points) * moving.weight(seen) + 1e-6
@@ -123,7 +127,7 @@ def _explained(fixed: Picture, moving: Picture, points: Tensor, pose: Floats) ->
 
 
 def _descend(
-    fixed: Picture, moving: Picture, points: Tensor, pose: Floats, sigma_mm: float
+    fixed: WeightedImage, moving: WeightedImage, points: Tensor, pose: Floats, sigma_mm: float
 ) -> tuple[Floats, Floats]:
     """Robust Gauss-Newton steps on what a regression on `fixed` leaves of `moving`.
 

@@ -28,13 +28,13 @@ _FINEST_MM = 2.0
 _MAX_MEAN_SHIFT_MM = 10.0
 
 
-def opposed_pair(runs: Sequence[Series], opposed: Sequence[Series]) -> tuple[int, int] | str:
-    """Which two of `[*runs, *opposed]` give the field or, as a sentence, why none do."""
+def reverse_pair(runs: Sequence[Series], reverse: Sequence[Series]) -> tuple[int, int] | str:
+    """Which two of `[*runs, *reverse]` give the field or, as a sentence, why none do."""
     skipped = "Susceptibility distortion was not corrected: "
-    shifts = [series.shift_per_hertz for series in (*runs, *opposed)]
+    shifts = [series.shift_per_hertz for series in (*runs, *reverse)]
     usable = {
         index: shift / np.linalg.norm(shift)
-        for index, (series, shift) in enumerate(zip((*runs, *opposed), shifts, strict=True))
+        for index, (series, shift) in enumerate(zip((*runs, *reverse), shifts, strict=True))
         if shift is not None and shift.any() and series.table.b0.any()
     }
     if all(shift is not None for shift in shifts[: len(runs)]):

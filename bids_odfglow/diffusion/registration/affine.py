@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
+from bids_odfglow.diffusion.registration.anatomy import Features, ScalarMaps
 
 _OUTLINE_VOXELS, _COARSE_VOXELS, _FINE_VOXELS = 14, 24, 48
 """The number of voxels along the fixed grid at each level."""
@@ -25,7 +25,7 @@ _STIFFNESS = 0.01
 """How strongly a pose is held to a scaled rotation where a thin slab says too little."""
 
 
-def find_pose(moving: Anatomy, fixed: Anatomy) -> Floats:
+def find_pose(moving: ScalarMaps, fixed: ScalarMaps) -> Floats:
     """Try several starts on coarse grids, and refine the one that ends best."""
     spacing = _spacing(fixed, _OUTLINE_VOXELS)
     starts = _distinct(_starts(moving, fixed), fixed, spacing)
@@ -43,7 +43,7 @@ def find_pose(moving: Anatomy, fixed: Anatomy) -> Floats:
     return _descend(*fine, best[None])[0].numpy()
 
 
-def pose_correlation(moving: Anatomy, fixed: Anatomy, pose: Floats) -> float:
+def pose_correlation(moving: ScalarMaps, fixed: ScalarMaps, pose: Floats) -> float:
     """The correlation of the two brains' texture, where they overlap."""
     textures = _textures(moving, fixed, _FINE_VOXELS, pose_scale(pose))
     return _agreement(*textures, torch.from_numpy(pose)[None])[0].nan_to_num(0).item()
@@ -65,19 +65,19 @@ def mean_pose(poses: list[Floats], centre: Floats) -> Floats:
     return mean
 
 
-def _spacing(fixed: Anatomy, voxels: int) -> float:
+def _spacing(fixed: ScalarMaps, voxels: int) -> float:
     return max(fixed.grid.length / voxels, fixed.grid.voxel_size)
 
 
 def _textures(
-    moving: Anatomy, fixed: Anatomy, voxels: int, scale: float = 1.0
+    moving: ScalarMaps, fixed: ScalarMaps, voxels: int, scale: float = 1.0
 ) -> tuple[Features, Features]:
     """`scale` is the moving brain's size over the fixed one's."""
     spacing = _spacing(fixed, voxels)
     return moving.texture(scale * spacing, _WINDOW), fixed.texture(spacing, _WINDOW)
 
 
-def _starts(moving: Anatomy, fixed: Anatomy) -> Tensor:
+def _starts(moving: ScalarMaps, fixed: ScalarMaps) -> Tensor:
     """Poses (starts, 4, 4) that match the brains' centres, but for a slab's height.
 
     The scale is that of their widths, or 1, since a slab near the vertex is narrow.
@@ -98,7 +98,7 @@ def _starts(moving: Anatomy, fixed: Anatomy) -> Tensor:
     return torch.stack(starts)
 
 
-def _distinct(poses: Tensor, fixed: Anatomy, spacing: float) -> Tensor:
+def _distinct(poses: Tensor, fixed: ScalarMaps, spacing: float) -> Tensor:
     """Drop each pose that lies within a voxel of an earlier one."""
     moved = _moved(poses, fixed.brain_positions()[:, ::17]).movedim(0, -1).flatten(1)
     apart = torch.cdist(moved, moved).cpu() / math.sqrt(moved.shape[1] / 3)

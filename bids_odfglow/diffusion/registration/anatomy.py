@@ -35,7 +35,7 @@ class Features:
 
 
 @dataclass(frozen=True, eq=False)
-class Anatomy:
+class ScalarMaps:
     """A scan's or a template's maps, each (x, y, z)."""
 
     grid: Grid
@@ -94,11 +94,11 @@ class Anatomy:
     def brain_positions(self) -> Tensor:
         return self.grid.positions(self.fa.device)[:, self.brain >= self.brain.max() / 2]
 
-    def resampled(self, grid: Grid, positions: Tensor) -> "Anatomy":
+    def resampled(self, grid: Grid, positions: Tensor) -> "ScalarMaps":
         """On another grid, whose voxels lie at these positions (3, x, y, z) of this brain."""
         return self.of_sums(grid, self.grid.sample(self.masses(), positions))
 
-    def coarsened(self, spacing: float) -> "Anatomy":
+    def coarsened(self, spacing: float) -> "ScalarMaps":
         coarse = self.grid.coarsened(spacing)
         if coarse.shape == self.grid.shape:
             return self

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.registration.affine import find_pose, pose_scale
-from bids_odfglow.diffusion.registration.anatomy import Anatomy, Features
+from bids_odfglow.diffusion.registration.anatomy import Features, ScalarMaps
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 
 STEPS = (15, 20, 20)
@@ -51,11 +51,11 @@ class Warp:
         return guess
 
 
-def register(moving: Anatomy, fixed: Anatomy, *, sloppy: bool = False) -> Warp:
+def register(moving: ScalarMaps, fixed: ScalarMaps, *, sloppy: bool = False) -> Warp:
     return find_warp(moving, fixed, find_pose(moving, fixed), SLOPPY_STEPS if sloppy else STEPS)
 
 
-def find_warp(moving: Anatomy, fixed: Anatomy, pose: Floats, steps: tuple[int, ...]) -> Warp:
+def find_warp(moving: ScalarMaps, fixed: ScalarMaps, pose: Floats, steps: tuple[int, ...]) -> Warp:
     """Deform from coarse to fine, with this many steps at each level."""
     knots = fixed.grid.coarsened(fixed.grid.length)
     warp = Warp(pose, knots, fixed.fa.new_zeros(3, *knots.shape))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 
 LEAST_CORRELATION = 0.5
 _DEVIATIONS = 3.5
@@ -15,11 +15,11 @@ _LEAST_GAP = 0.05
 """In a very even cohort, a shortfall smaller than this is many deviations and still harmless."""
 
 
-def covered(anatomy: Anatomy) -> Tensor:
+def covered(anatomy: ScalarMaps) -> Tensor:
     return anatomy.brain > 0.5
 
 
-def fa_correlation(moved: Anatomy, template: Anatomy) -> float:
+def fa_correlation(moved: ScalarMaps, template: ScalarMaps) -> float:
     """Pearson's correlation of FA over the voxels that both brains hold; 0 if there are none."""
     both = covered(moved) & covered(template)
     if both.sum() < 2:
@@ -27,7 +27,7 @@ def fa_correlation(moved: Anatomy, template: Anatomy) -> float:
     return torch.stack([moved.fa[both], template.fa[both]]).corrcoef()[0, 1].nan_to_num(0).item()
 
 
-def brain_dice(moved: Anatomy, template: Anatomy) -> float:
+def brain_dice(moved: ScalarMaps, template: ScalarMaps) -> float:
     first, second = covered(moved), covered(template)
     return (2 * (first & second).sum() / (first.sum() + second.sum())).item()
 

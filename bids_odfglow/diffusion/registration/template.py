@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.registration.affine import find_pose, mean_pose, pose_correlation
-from bids_odfglow.diffusion.registration.anatomy import Anatomy
+from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.registration.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.nonlinear import SLOPPY_STEPS, STEPS, find_warp
 from bids_odfglow.diffusion.registration.quality import brain_dice
@@ -29,7 +29,7 @@ _ROUNDS = ((STEPS[0], STEPS[1], 0), STEPS)
 
 @dataclass(frozen=True, eq=False)
 class StudyTemplate:
-    anatomy: Anatomy
+    anatomy: ScalarMaps
     correlation: float
     """With the standard brain, after the best affine alignment."""
     in_standard_space: bool
@@ -37,7 +37,7 @@ class StudyTemplate:
 
 
 def build_template(
-    scans: Sequence[Callable[[], Anatomy]], standard: Anatomy, *, sloppy: bool = False
+    scans: Sequence[Callable[[], ScalarMaps]], standard: ScalarMaps, *, sloppy: bool = False
 ) -> StudyTemplate:
     """Register to the mean, remove the mean warp, and average again (Guimond et al. 2000).
 
@@ -71,10 +71,10 @@ def build_template(
     fa, md, brain = (
         each * (anatomy.brain >= _LEAST_SHARE) for each in (anatomy.fa, anatomy.md, anatomy.brain)
     )
-    return StudyTemplate(Anatomy(grid, fa, md, brain, anatomy.seen), correlation, aligned)
+    return StudyTemplate(ScalarMaps(grid, fa, md, brain, anatomy.seen), correlation, aligned)
 
 
-def _align(template: Anatomy, standard: Anatomy) -> tuple[Floats, float, bool]:
+def _align(template: ScalarMaps, standard: ScalarMaps) -> tuple[Floats, float, bool]:
     """The best pose, its correlation, and whether to believe it."""
     pose = find_pose(template, standard)
     correlation = pose_correlation(template, standard, pose)
@@ -85,8 +85,8 @@ def _align(template: Anatomy, standard: Anatomy) -> tuple[Floats, float, bool]:
 
 
 def _affine_round(
-    brains: list[Anatomy], template: Anatomy, spacing: float
-) -> tuple[Anatomy, list[Floats]]:
+    brains: list[ScalarMaps], template: ScalarMaps, spacing: float
+) -> tuple[ScalarMaps, list[Floats]]:
     """The brains' average in their mean pose, and the pose of each from there."""
     poses = [find_pose(brain, template) for brain in brains]
     extent = template.brain_positions()
@@ -98,8 +98,8 @@ def _affine_round(
     return _average(grid, brains, (transformed(pose, positions) for pose in poses)), poses
 
 
-def _average(grid: Grid, brains: Iterable[Anatomy], positions: Iterable[Tensor]) -> Anatomy:
+def _average(grid: Grid, brains: Iterable[ScalarMaps], positions: Iterable[Tensor]) -> ScalarMaps:
     sums, count = torch.zeros(()), 0
     for brain, where in zip(brains, positions, strict=True):
         sums, count = sums + brain.grid.sample(brain.masses(), where), count + 1
-    return Anatomy.of_sums(grid, sums, count)
+    return ScalarMaps.of_sums(grid, sums, count)

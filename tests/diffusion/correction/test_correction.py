@@ -112,10 +112,10 @@ def test_only_dropped_slices_are_replaced(still, device):
 @pytest.mark.parametrize(("order", "flipped"), [((0, 1, 2), (0,)), ((1, 2, 0), (0, 2))])
 def test_storage_order_changes_nothing(still, moving, order, flipped, device):
     runs = [with_dropout(moving, {(3, 12): 0.4})]
-    opposed = [replace(noisy(part(still[0], [0]), seed=1), encoding=BACKWARD)]
-    expected = correct(runs, opposed, device)
+    reverse = [replace(noisy(part(still[0], [0]), seed=1), encoding=BACKWARD)]
+    expected = correct(runs, reverse, device)
     found = correct(
-        *([stored(s, order, flipped) for s in each] for each in (runs, opposed)), device
+        *([stored(s, order, flipped) for s in each] for each in (runs, reverse)), device
     )
     assert torch.equal(found.series.signal, stored(expected.series, order, flipped).signal)
     assert np.allclose(found.series.table.directions, expected.series.table.directions)
@@ -123,13 +123,13 @@ def test_storage_order_changes_nothing(still, moving, order, flipped, device):
 
 
 @pytest.mark.parametrize("both_full", [False, True])
-def test_an_opposed_pair_undoes_susceptibility(still, both_full, device):
+def test_an_reverse_pair_undoes_susceptibility(still, both_full, device):
     clean, brain = still
     hertz = bumpy_field(clean, 60)
     forward = noisy(distorted(clean, hertz))
     backward = noisy(distorted(replace(clean, encoding=BACKWARD), hertz), seed=1)
-    runs, opposed = ([forward, backward], []) if both_full else ([forward], [part(backward, [0])])
-    corrected = correct(runs, opposed, device)
+    runs, reverse = ([forward, backward], []) if both_full else ([forward], [part(backward, [0])])
+    corrected = correct(runs, reverse, device)
 
     assert "susceptibility distortion" in corrected.applied
     assert len(corrected.series.table) == 14 * len(runs)

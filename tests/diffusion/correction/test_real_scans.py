@@ -10,7 +10,7 @@ from scipy import ndimage
 from bids_odfglow.diffusion.correction import correct
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy, principal_directions
-from bids_odfglow.io.images import read_image
+from bids_odfglow.io.formats.images import read_image
 from tests.moving_head import BACKWARD, FORWARD, draw_truth, read_series, shaken, tensor_error
 
 CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def test_shaking_a_real_scan_is_undone(data):
     assert after < before / 2
 
 
-def test_opposed_b0s_come_together(data):
+def test_reverse_b0s_come_together(data):
     folder = data / "clinical" / "sub-xa30" / "dwi"
     runs = [
         read_series(folder / f"sub-xa30_dir-{label}_dwi.nii.gz", encoding)

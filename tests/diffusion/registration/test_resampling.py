@@ -18,8 +18,8 @@ from bids_odfglow.geometry.odf import (
     root_of_odf,
 )
 from bids_odfglow.geometry.spd import SPD
-from bids_odfglow.io.images import read_voxels, write_voxels
-from bids_odfglow.io.warps import write_deformation
+from bids_odfglow.io.formats.images import read_voxels, write_voxels
+from bids_odfglow.io.formats.warps import write_deformation
 
 TENSOR = torch.tensor([1.4, 0.3, 0.1, 0.7, -0.1, 0.5]) * 1e-3
 SCAN = Grid((16,) * 3, np.array([[0, 0, 3, -22], [-3, 0, 0, 22], [0, 3, 0, -22], [0, 0, 0, 1.0]]))

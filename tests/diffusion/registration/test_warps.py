@@ -12,7 +12,7 @@ from bids_odfglow.diffusion.registration.quality import outlying
 from bids_odfglow.diffusion.registration.resampling import jacobians
 from bids_odfglow.diffusion.registration.template import build_template
 from bids_odfglow.errors import DataError
-from bids_odfglow.io.warps import mni_anatomy
+from bids_odfglow.io.formats.warps import mni_anatomy
 from tests.brains import phantom, real
 
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""Reading a dataset: finding and joining runs, and the participants' tables."""

@@ -1,0 +1,77 @@
+"""Where each output goes, and what its sidecar says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from bids_odfglow import __version__
+from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.io.files import write_json, write_text
+from bids_odfglow.io.formats.images import write_voxels
+from bids_odfglow.records.scans import Image, ScanName
+
+_ENCODING = {"EncodingAxis": 3, "Reference": "xyz"}
+TENSOR_ENCODING = {"Type": "tensor", **_ENCODING, "TensorRank": 2}
+ODF_ENCODING = {"Type": "sh", **_ENCODING, "SphericalHarmonicBasis": "mrtrix3"}
+
+# The released BIDS specification does not know these yet.
+_IGNORED = (
+    *("*.bval", "*.bvec", "*_dwimap.*", "*_timeseries.*", "*_xfm.*", "*_accuracy.*", "*.html"),
+    *("figures", "group", "logs", "models", "work"),
+)
+
+
+def scan_file(out: Path, name: ScanName, ending: str) -> Path:
+    """OUT/sub-*/[ses-*/]dwi/<name>_<ending>."""
+    session = "" if name.session is None else f"ses-{name.session}"
+    return out / f"sub-{name.participant}" / session / "dwi" / f"{name}_{ending}"
+
+
+def derivative_uri(out: Path, path: Path) -> str:
+    """How a sidecar's `Sources` names another output."""
+    return f"bids::{path.relative_to(out).as_posix()}"
+
+
+def raw_uri(source: str) -> str:
+    """How a sidecar's `Sources` names a file of the input dataset."""
+    return f"bids:raw:{source}"
+
+
+def sidecar_of(image: Path) -> Path:
+    return image.with_name(image.name.removesuffix(".gz")).with_suffix(".json")
+
+
+def write_sidecar(image: Path, content: Mapping[str, object]) -> Path:
+    return write_json(sidecar_of(image), content)
+
+
+@dataclass(frozen=True, eq=False)
+class MapWriter:
+    """Writes one scan's `dwimap` images, each with its sidecar."""
+
+    out: Path
+    name: ScanName
+    mask: Tensor
+    affine: Floats
+    sources: tuple[Path, ...]
+
+    def write(self, entities: str, voxels: Tensor, **fields: object) -> Image:
+        path = scan_file(self.out, self.name, f"{entities}_dwimap.nii.gz")
+        write_voxels(path, voxels, self.mask, self.affine)
+        sources = [derivative_uri(self.out, source) for source in self.sources]
+        return Image(path, write_sidecar(path, {**fields, "Sources": sources}))
+
+
+def describe_dataset(out: Path, bids_dir: Path) -> None:
+    """Make OUT a BIDS derivative dataset."""
+    description = {
+        "Name": "bids-odfglow: tensors, reference ODFs and generated ODFs",
+        "BIDSVersion": "1.10.0",
+        "DatasetType": "derivative",
+        "GeneratedBy": [{"Name": "bids-odfglow", "Version": __version__}],
+        "DatasetLinks": {"raw": bids_dir.as_uri()},
+    }
+    write_json(out / "dataset_description.json", description)
+    write_text(out / ".bidsignore", "\n".join(_IGNORED) + "\n")

@@ -1,0 +1,1 @@
+"""File formats: images, gradient tables, tables, models and warps."""

@@ -1,0 +1,1 @@
+"""Running steps as Nipype nodes."""

@@ -1,0 +1,137 @@
+"""What a dataset holds and what each scan needs, from tables and headers alone.
+
+Whatever is decided here is decided from the whole dataset, so that it does not depend on which
+participants one job was given. Other participants are looked at only as far as that requires.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan, same_protocol
+from bids_odfglow.errors import InputError, OdfGlowError, SettingsError, blaming
+from bids_odfglow.io.bids.dataset import open_dataset
+from bids_odfglow.io.formats.gradients import acquired_table
+from bids_odfglow.io.formats.images import read_header
+from bids_odfglow.io.formats.tables import families, read_participants, write_tsv
+from bids_odfglow.records.scans import Failure, Scan, ScanName
+from bids_odfglow.settings import Settings
+from bids_odfglow.steps.model.folds import Folds, assign_folds
+from bids_odfglow.steps.participant.fit import reference_of
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    scan: Scan
+    table: GradientTable
+    is_long: bool
+    voxels: int
+    """Of one volume."""
+
+    @property
+    def name(self) -> ScanName:
+        return self.scan.name
+
+    @property
+    def values(self) -> int:
+        return self.voxels * len(self.table)
+
+
+class Plan:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.dataset = open_dataset(settings)
+        self._found: dict[str, tuple[Planned, ...] | Failure] = {}
+        self._draws: dict[ScanName, Draw] = {}
+        if unknown := sorted(set(settings.participant_label) - set(self.dataset.participants)):
+            raise InputError(self.dataset.root, f"has no participant {', '.join(unknown)}")
+        self.participants = tuple(sorted(set(settings.participant_label))) or (
+            self.dataset.participants
+        )
+
+    @cached_property
+    def chosen(self) -> list[Planned]:
+        """The scans that this run was asked for."""
+        found = [planned for label in self.participants for planned in self.scans(label)]
+        wanted = self.settings.session_label
+        missing = sorted(set(wanted) - {planned.name.session or "" for planned in found})
+        if found and wanted and len(missing) == len(set(wanted)):
+            raise SettingsError(f"--session-label: no diffusion scan has session {missing[0]}")
+        return [planned for planned in found if not wanted or planned.name.session in wanted]
+
+    def scans(self, participant: str) -> tuple[Planned, ...]:
+        if participant not in self._found:
+            try:
+                self._found[participant] = tuple(map(self._plan, self.dataset.scans(participant)))
+            except OdfGlowError as error:
+                self._found[participant] = Failure(participant, str(error))
+        found = self._found[participant]
+        return () if isinstance(found, Failure) else found
+
+    def failures(self) -> list[Failure]:
+        """Those of the chosen participants whose files could not even be listed."""
+        found = (self.scans(label) or self._found[label] for label in self.participants)
+        return [each for each in found if isinstance(each, Failure)]
+
+    def draw(self, planned: Planned) -> Draw | None:
+        """A long scan's draw is that of the dataset's first scan on the same protocol."""
+        if not planned.is_long:
+            return None
+        first = next(
+            each for each in self._long_scans() if same_protocol(each.table, planned.table)
+        )
+        if first.name not in self._draws:
+            choices = self.settings.dti_directions, self.settings.random_seed
+            with blaming(first.scan.runs[0].image):
+                volumes = draw_short_scan(first.table, *choices)
+                reference_of(first.table, volumes, self.settings.reference_volumes)
+            self._draws[first.name] = Draw(tuple(volumes.tolist()), len(first.table), *choices)
+        return self._draws[first.name]
+
+    @cached_property
+    def cross_fitting(self) -> bool:
+        """Whether `--model auto` trains: two families must have long scans."""
+        if self.settings.model != "auto":
+            return False
+        long = (self._family_of[planned.name.participant] for planned in self._long_scans())
+        first = next(long, None)
+        return any(family != first for family in long)
+
+    @cached_property
+    def folds(self) -> Folds:
+        settings = self.settings
+        return assign_folds(
+            {label: family for label, family in self._family_of.items() if self.scans(label)},
+            {planned.name.participant for planned in self._long_scans()},
+            settings.folds,
+            settings.test_fraction,
+            settings.random_seed,
+        )
+
+    def training_scans(self, fold: int) -> list[Planned]:
+        return [each for each in self._long_scans() if self.folds[each.name.participant] != fold]
+
+    def write_folds(self) -> Path:
+        rows = (
+            {"participant_id": f"sub-{label}", "family": self._family_of[label], "fold": fold}
+            for label, fold in self.folds.items()
+        )
+        return write_tsv(self.settings.output_dir / "models" / "folds.tsv", rows)
+
+    @cached_property
+    def _family_of(self) -> dict[str, str]:
+        settings = self.settings
+        table = read_participants(settings.bids_dir, settings.participants_file)
+        found = families(table, settings.family, self.dataset.participants)["family"]
+        return {str(label): str(family) for label, family in found.items()}
+
+    def _long_scans(self) -> Iterator[Planned]:
+        for label in self.dataset.participants:
+            yield from (planned for planned in self.scans(label) if planned.is_long)
+
+    def _plan(self, scan: Scan) -> Planned:
+        table = acquired_table(scan, self.settings.b0_threshold)
+        return Planned(scan, table, table.is_long, math.prod(read_header(scan.runs[0].image).shape))

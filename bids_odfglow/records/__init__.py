@@ -1,0 +1,1 @@
+"""The frozen records that cross the borders between files, steps and workflows."""

@@ -1,0 +1,106 @@
+"""What the group tests hand on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bids_odfglow.records.scans import Failure, Image, ScanName
+from bids_odfglow.records.template import CommonSpace, Measure
+
+CORRECTIONS = ("p", "pfdr", "pfwe", "ptfce")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A participant's row of the design, as text."""
+
+    name: ScanName
+    value: str
+    covariates: tuple[str, ...]
+    family: str
+    kind: str
+    block: str = ""
+    """How the scan was acquired and processed. Only members of one block trade labels."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """What is tested, and on whom."""
+
+    column: str
+    levels: tuple[str, ...]
+    """The two groups, of which effects are the second minus the first; none if continuous."""
+    covariates: tuple[str, ...]
+    members: tuple[Member, ...]
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    participant: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class StatMap:
+    stat: str
+    """z, effect, or one of `CORRECTIONS`."""
+    image: Image
+    significant: int | None = None
+    """For a p-map, how many voxels lie below 0.05."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    """One measure's results."""
+
+    measure: Measure
+    maps: tuple[StatMap, ...]
+    clusters: Path
+    regions: Path | None
+    findings: Path | None
+    """The small p-values of some permutations, from which IoU and its chance level follow."""
+    permutations: int
+    """How many were tested, the observed one among them."""
+    exact: bool
+    left_out: int
+    """Mask voxels that were constant or not finite."""
+
+    def map(self, stat: str) -> StatMap:
+        return next(each for each in self.maps if each.stat == stat)
+
+
+@dataclass(frozen=True)
+class OverlapTables:
+    iou: Path
+    curve: Path
+
+
+@dataclass(frozen=True)
+class GroupMean:
+    level: str
+    odf: Image
+    spread: Image
+
+
+@dataclass(frozen=True)
+class GroupMeans:
+    measure: Measure
+    groups: tuple[GroupMean, ...]
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    """All that the group level made of one column."""
+
+    folder: Path
+    contrast: Contrast
+    excluded: tuple[Exclusion, ...]
+    cohort: Path
+    """The table of who was included, and why the others were not."""
+    space: CommonSpace
+    mask: Path
+    tested: tuple[Tested, ...]
+    means: tuple[GroupMeans, ...]
+    iou: Path | None
+    iou_curve: Path | None
+    notes: tuple[str, ...]
+    failures: tuple[Failure, ...]

@@ -1,0 +1,161 @@
+"""What one step hands to the next: the files of a scan at each stage.
+
+Every `Path` in a record is an existing file, whose content decides whether later work is reused.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bids_odfglow.diffusion.series import UNKNOWN_ENCODING, PhaseEncoding
+
+
+@dataclass(frozen=True)
+class ScanName:
+    """The BIDS entities that a scan's derivatives carry."""
+
+    participant: str
+    session: str | None = None
+    entities: tuple[tuple[str, str], ...] = ()
+    """Those after the session, in order, such as (("acq", "hardi"),)."""
+
+    def __str__(self) -> str:
+        session = () if self.session is None else (("ses", self.session),)
+        pairs = (("sub", self.participant), *session, *self.entities)
+        return "_".join(f"{key}-{value}" for key, value in pairs)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One image of a dataset. Without tables, all its volumes are b0s."""
+
+    source: str
+    """The image's path within the dataset."""
+    image: Path
+    bval: Path | None = None
+    bvec: Path | None = None
+    bvec_frame: Literal["bids", "lps_voxel", "scanner"] = "bids"
+    encoding: PhaseEncoding = UNKNOWN_ENCODING
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The runs of one session that are joined and fitted together."""
+
+    name: ScanName
+    runs: tuple[Run, ...]
+    reverse: tuple[Run, ...] = ()
+    """Runs that serve only to correct distortion."""
+    mask: Path | None = None
+    confounds: Path | None = None
+    """The motion table of a scan that arrives corrected."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the user on what was left out or assumed."""
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """A scan after joining and correction."""
+
+    name: ScanName
+    dwi: Path
+    bval: Path
+    bvec: Path
+    sidecar: Path
+    mask: Path
+    confounds: Path | None
+    correction: Literal["fsl", "builtin", "none"]
+    source_hashes: tuple[str, ...]
+    """The content hash of each run's voxels, by which a model knows its training scans."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Image:
+    """A derivative image and its JSON sidecar."""
+
+    path: Path
+    sidecar: Path
+
+
+@dataclass(frozen=True)
+class Fits:
+    """A scan's tensors and, if it is long, its reference ODF.
+
+    A short scan is used whole, so its short tensor and FA are its whole ones.
+    """
+
+    scan: Preprocessed
+    tensor: Image
+    fa: Image
+    short_tensor: Image
+    short_fa: Image
+    reference: Image | None
+    protocol: str
+    """The short scan's shells in words, equal for scans that may be compared."""
+    short_volumes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What a model made of a scan's short tensors."""
+
+    fits: Fits
+    odf: Image
+    uncertainty: Image
+    likelihood: Image
+    samples: tuple[Image, ...]
+    model: str
+    """`pretrained`, `fold-K`, or a model file's name."""
+    fold: int | None
+    seen_in_training: bool
+    novelty: float
+    """How unlike the model's training data the tensors are; above 1 is a warning."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model file that this study trained."""
+
+    path: Path
+    fold: int | None
+    scans: tuple[ScanName, ...] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """How near one method's ODFs come to a scan's reference. NaN stands for undefined."""
+
+    method: str
+    distance: float
+    paper_error: float
+    acc: float
+    peak_count_error: float
+    peak_angle_error: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    name: ScanName
+    scores: tuple[Score, ...]
+    coverage: float | None = None
+    """The share of white matter whose reference lies within the generated ODF's 90% radius."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Whether generated ODFs are nearest to their own participant's reference (figure 6c)."""
+
+    matrix: Path
+    size: int
+    closest: dict[str, float]
+    """For the generated ODFs and the analytic ones, the share that are."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a participant's work stopped."""
+
+    participant: str
+    reason: str

@@ -1,0 +1,101 @@
+"""What the group level's steps hand on: the template, and each scan moved onto it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bids_odfglow.geometry.flat import Euclidean
+from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.geometry.odf import ROOT_SPHERE
+from bids_odfglow.records.scans import ScanName
+
+Measure = Literal["reference", "generated", "analytic", "tensor", "fa"]
+
+MANIFOLDS: Mapping[Measure, Manifold] = {
+    "reference": ROOT_SPHERE,
+    "generated": ROOT_SPHERE,
+    "analytic": ROOT_SPHERE,
+    "tensor": Euclidean(6),
+    "fa": Euclidean(1),
+}
+"""Where each measure's points lie. A tensor's are the coordinates of `SPD().chart`, of mm^2/s."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """The cohort's mean anatomy, on an RAS grid."""
+
+    fa: Path
+    md: Path
+    """Mean diffusivity, in mm^2/s."""
+    brain: Path
+    """The share of the scans whose brain mask holds each voxel."""
+    in_mni: bool
+    """Whether the grid's coordinates are MNI152's. If not, a note says so and no atlas applies."""
+    mni_correlation: float
+    """How well the template matches MNI152's tissue maps; 1 is perfect."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Registered:
+    """A scan's map to the template."""
+
+    name: ScanName
+    warp: Path
+    """For each template voxel, its position in the scan: an MRtrix3 deformation field."""
+    inverse_warp: Path
+    fa: Path
+    """The short scan's FA on the template grid."""
+    covered: Path
+    """The template voxels that fall within the scan's brain mask."""
+    correlation: float
+    """Of the scan's FA with the template's: the quality score."""
+    dice: float
+    """The overlap of its brain mask with the template's."""
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """A scan's measures, warped, reoriented and smoothed.
+
+    Each file is an uncompressed float32 .npy (mask voxels, size) of points on the measure's
+    manifold, in the template's axes. Rows are in the order of `image[mask]`.
+    """
+
+    name: ScanName
+    reference: Path | None
+    generated: Path | None
+    analytic: Path
+    tensor: Path
+    fa: Path
+
+    def points(self, measure: Measure) -> Path | None:
+        path: Path | None = getattr(self, measure)
+        return path
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Where the cohort can be compared. Nothing here looks at the labels under test."""
+
+    mask: Path
+    """The analysis mask: covered in every scan, with mean FA above 0.15."""
+    mean_fa: Path
+    quality: Path
+    """A table with a row a scan: its scores, and whether it is an outlier."""
+    outliers: tuple[ScanName, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CommonSpace:
+    """A cohort on its template. `registered` and `normalized` are sorted by `str(name)`."""
+
+    template: Template
+    coverage: Coverage
+    registered: tuple[Registered, ...]
+    normalized: tuple[Normalized, ...]
+    smooth_fwhm: float
+    """The smoothing that was applied, in mm."""

@@ -1,0 +1,1 @@
+"""The steps that train a model and generate from it."""

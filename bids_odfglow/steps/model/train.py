@@ -1,0 +1,126 @@
+"""From long scans' fits to a model file."""
+
+import hashlib
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bids_odfglow import __version__
+from bids_odfglow.diffusion.accuracy import white_matter
+from bids_odfglow.flow.learning import TrainingScan
+from bids_odfglow.flow.presets import Schedule
+from bids_odfglow.flow.training import Trainer
+from bids_odfglow.io.derivatives.jobs import CHECKPOINTS
+from bids_odfglow.io.files import content_hash, replacing
+from bids_odfglow.io.formats.gradients import preprocessed_table
+from bids_odfglow.io.formats.images import read_header, read_mask, read_voxels
+from bids_odfglow.io.formats.models import save_model
+from bids_odfglow.records.scans import Fits, Trained
+from bids_odfglow.steps.model.recipe import Recipe, finish_learning, start_learning, varied_pair
+
+_CHECKPOINT_SECONDS = 30
+
+
+def train_model(
+    training: tuple[Fits, ...],
+    recipe: Recipe,
+    fold: int | None,
+    out: Path,
+    work: Path,
+    device: torch.device,
+) -> Trained:
+    """Train a fold's model, or the reusable one, resuming from a checkpoint if there is one."""
+    name = "model" if fold is None else f"fold-{fold}"
+    # By content, so that neither labels nor the order of files decide anything.
+    scans = sorted(training, key=lambda fits: fits.scan.source_hashes)
+    voxels = sum(int(read_mask(fits.scan.mask).sum()) for fits in scans)
+    learner = start_learning(recipe, scan_loader(scans, recipe), len(scans), voxels, device)
+    schedule = learner.trainer.schedule
+
+    checkpoint = work / CHECKPOINTS / f"{name}-{_identity(scans, recipe, schedule)}.pt"
+    if state := _saved_state(checkpoint):
+        learner.trainer.load_state_dict(state)
+    with _checkpointing(learner.trainer, checkpoint) as after_step:
+        learner.trainer.run(f"Training {name}", after_step)
+
+    seen = [(x.scan.source_hashes, preprocessed_table(x.scan), x.short_volumes) for x in scans]
+    card = finish_learning(learner, recipe, seen)
+    path = save_model(out / "models" / f"{name}.safetensors", learner.model, card)
+    for abandoned in checkpoint.parent.glob(f"{name}-*.pt"):
+        abandoned.unlink(missing_ok=True)
+    return Trained(path, fold, tuple(fits.scan.name for fits in training))
+
+
+def scan_loader(scans: Sequence[Fits], recipe: Recipe) -> Callable[[int, int], TrainingScan]:
+    """`Learner`'s source of scans. A further draw is another short scan, and what it leaves."""
+
+    @lru_cache(maxsize=1)
+    def signal_of(number: int) -> Tensor:
+        return read_voxels(scans[number].scan.dwi, read_mask(scans[number].scan.mask))
+
+    def load(number: int, draw: int) -> TrainingScan:
+        fits = scans[number]
+        assert fits.reference is not None, "only long scans are trained on"
+        mask = read_mask(fits.scan.mask)
+        if draw:
+            table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
+            pair = varied_pair(signal_of(number), table, short, recipe, number, draw)
+            tensors, odfs = pair.tensors, pair.reference
+        else:
+            tensors, odfs = (read_voxels(x.path, mask) for x in (fits.short_tensor, fits.reference))
+        white = white_matter(mask, read_voxels(fits.fa.path, mask)[:, 0])
+        return TrainingScan(tensors, odfs, mask, read_header(fits.scan.mask).affine, white)
+
+    return load
+
+
+def _identity(scans: Sequence[Fits], recipe: Recipe, schedule: Schedule) -> str:
+    """Equal only for runs that may share a checkpoint."""
+    images = [image.path for fits in scans for image in (fits.short_tensor, fits.fa)]
+    contents = [content_hash(path) for path in (*images, recipe.start) if path]
+    described = repr((__version__, contents, replace(recipe, start=None), schedule))
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def _saved_state(checkpoint: Path) -> Any:
+    try:
+        return torch.load(checkpoint, "cpu", weights_only=True)
+    # A host that loses power can leave a file cut short, although it was written whole.
+    except (OSError, EOFError, RuntimeError, UnpicklingError):
+        return None
+
+
+@contextmanager
+def _checkpointing(trainer: Trainer, path: Path) -> Iterator[Callable[[], None]]:
+    """What to call after each step: it saves now and then, and before obeying a SIGTERM."""
+    saved_at, terminated = time.monotonic(), False
+
+    def note_termination(*_: object) -> None:
+        nonlocal terminated
+        terminated = True
+
+    def after_step() -> None:
+        nonlocal saved_at
+        if terminated or time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+            with replacing(path) as partial:
+                torch.save(trainer.state_dict(), partial)
+            saved_at = time.monotonic()
+            if terminated:
+                signal.signal(signal.SIGTERM, previous)
+                signal.raise_signal(signal.SIGTERM)
+
+    previous = signal.signal(signal.SIGTERM, note_termination)
+    try:
+        yield after_step
+    finally:
+        signal.signal(signal.SIGTERM, previous)

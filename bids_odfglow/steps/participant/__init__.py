@@ -1,0 +1,1 @@
+"""The steps that each scan goes through: preprocessing, fits and accuracy."""

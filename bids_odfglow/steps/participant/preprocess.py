@@ -1,0 +1,146 @@
+"""From a scan's raw runs to one corrected image, with its gradient table and brain mask."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from bids_odfglow.diffusion.coherence import check_gradients
+from bids_odfglow.diffusion.correction import Corrected, correct, join_runs
+from bids_odfglow.diffusion.gradients import GradientTable, Indices
+from bids_odfglow.diffusion.mask import brain_mask, has_signal
+from bids_odfglow.diffusion.series import Series
+from bids_odfglow.errors import InputError, blaming
+from bids_odfglow.io.derivatives.names import raw_uri, scan_file, write_sidecar
+from bids_odfglow.io.files import write_text
+from bids_odfglow.io.formats.confounds import write_confounds
+from bids_odfglow.io.formats.gradients import stored_axes, write_table
+from bids_odfglow.io.formats.images import read_header, read_mask, write_image
+from bids_odfglow.io.text import read_text
+from bids_odfglow.records.scans import Preprocessed, Run, Scan
+from bids_odfglow.steps.participant.load import Loaded, load_scan, supports_tensor
+
+_DOUBTFUL = 0.6
+"""The gradient check's score from which a table that is let through gets a note."""
+
+
+def preprocess_scan(
+    scan: Scan,
+    out: Path,
+    correction: Literal["builtin", "none"],
+    b0_threshold: float,
+    trust_gradients: bool,
+    device: torch.device,
+) -> Preprocessed:
+    """Join a scan's runs, correct them unless told not to, and write the result."""
+    loaded = load_scan(scan, b0_threshold)
+    with blaming(scan.runs[0].image):
+        if correction == "builtin":
+            corrected = correct(loaded.runs, loaded.reverse, device)
+        else:
+            corrected = join_runs(loaded.runs, device)
+    return finish_scan(scan, loaded, corrected, out, correction, trust_gradients)
+
+
+def finish_scan(
+    scan: Scan,
+    loaded: Loaded,
+    corrected: Corrected,
+    out: Path,
+    correction: Literal["fsl", "builtin", "none"],
+    trust_gradients: bool,
+) -> Preprocessed:
+    """Mask a corrected scan and check its gradients; only then write anything."""
+    series, notes = corrected.series, [*scan.notes, *loaded.notes, *corrected.notes]
+    reverse = () if correction == "none" else scan.reverse
+    if not reverse:
+        notes += [f"{run.image.name} was not used, as correction is off." for run in scan.reverse]
+    with blaming(scan.runs[0].image):
+        mask = brain_mask(series) if scan.mask is None else _given_mask(scan.mask, series, notes)
+    for run, volumes in _checkable(scan, loaded, series.table):
+        _check_table(run, series, mask, volumes, trust_gradients, notes)
+    given_confounds = None if scan.confounds is None else read_text(scan.confounds)
+
+    def file(ending: str) -> Path:
+        return scan_file(out, scan.name, ending)
+
+    dwi = write_image(file("desc-preproc_dwi.nii.gz"), series.signal, series.affine)
+    bval, bvec = file("desc-preproc_dwi.bval"), file("desc-preproc_dwi.bvec")
+    write_table(bval, bvec, series.table, series.affine)
+    confounds = None
+    if corrected.confounds is not None:
+        confounds = write_confounds(file("desc-confounds_timeseries.tsv"), corrected.confounds)
+    elif given_confounds is not None:
+        confounds = write_text(file("desc-confounds_timeseries.tsv"), given_confounds)
+    sidecar = {
+        "Sources": [raw_uri(run.source) for run in (*scan.runs, *reverse)],
+        "SkullStripped": False,
+        "Correction": correction,
+        "CorrectedFor": corrected.applied,
+        "VolumesPerRun": [len(run.table) for run in loaded.runs],
+        "BrainMask": "computed" if scan.mask is None else scan.mask.name,
+        "Notes": notes,
+    }
+    return Preprocessed(
+        name=scan.name,
+        dwi=dwi,
+        bval=bval,
+        bvec=bvec,
+        mask=write_image(file("desc-brain_mask.nii.gz"), mask, series.affine),
+        sidecar=write_sidecar(dwi, sidecar),
+        confounds=confounds,
+        correction=correction,
+        source_hashes=loaded.source_hashes,
+        notes=tuple(notes),
+    )
+
+
+def _given_mask(path: Path, series: Series, notes: list[str]) -> Tensor:
+    header, shape = read_header(path), series.signal.shape[:3]
+    if header.volumes > 1:
+        raise InputError(path, f"has {header.volumes} volumes, and a mask must have one")
+    mask, to_mask = read_mask(path), np.linalg.inv(header.affine) @ series.affine
+    if header.shape != shape or not np.allclose(to_mask, np.eye(4), atol=1e-3):
+        share = ndimage.affine_transform(
+            mask.float().numpy(), to_mask, output_shape=shape, order=1, mode="grid-constant"
+        )
+        mask = torch.from_numpy(share >= 0.5)
+        notes.append(f"{path.name} lies on another grid, so it was resampled by its affine.")
+    measured = (mask & has_signal(series)).contiguous()
+    if not measured.any():
+        raise InputError(path, "covers no voxel with signal; give a mask in the scan's own space")
+    if lost := int(mask.sum() - measured.sum()):
+        notes.append(f"{lost} voxels of {path.name} have no signal, and were left out.")
+    return measured
+
+
+def _checkable(scan: Scan, loaded: Loaded, table: GradientTable) -> list[tuple[Run, Indices]]:
+    """Each run that gives tensors alone, with its volumes and all b0s; or else the whole scan."""
+    owners = np.repeat(np.arange(len(scan.runs)), [len(run.table) for run in loaded.runs])
+    volumes = (np.flatnonzero((owners == index) | table.b0) for index in range(len(scan.runs)))
+    parts = [
+        part for part in zip(scan.runs, volumes, strict=True) if supports_tensor(table[part[1]])
+    ]
+    return parts or [(scan.runs[0], np.arange(len(table)))]
+
+
+def _check_table(
+    run: Run, series: Series, mask: Tensor, volumes: Indices, trusted: bool, notes: list[str]
+) -> None:
+    verdict = check_gradients(
+        series, mask, stored_axes(run, read_header(run.image).affine), volumes
+    )
+    table = run.bvec or run.image
+    finding = f"fibres run more coherently if you {verdict.remedy}"
+    if verdict.clearly_wrong and not trusted:
+        raise InputError(
+            table,
+            f"the gradient directions look flipped or swapped: {finding}. "
+            "Mend the file or, if it is right, add --trust-gradients",
+        )
+    if verdict.score > _DOUBTFUL:
+        why = "--trust-gradients" if trusted else "the evidence is not clear"
+        notes.append(f"{table.name} was used as it is ({why}), though {finding}.")

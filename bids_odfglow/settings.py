@@ -103,8 +103,9 @@ class Settings(Study):
                 raise SettingsError(f"{flag(name)} takes {expected} values")
         if self.test_fraction is not None and not 0 < self.test_fraction < 1:
             raise SettingsError("--test-fraction must lie between 0 and 1")
-        if self.diffusion_time > _LONGEST_DIFFUSION:
-            raise SettingsError(f"--diffusion-time must be at most {_LONGEST_DIFFUSION}")
+        for name, most in _MOST.items():
+            if (value := getattr(self, name)) is not None and value > most:
+                raise SettingsError(f"{flag(name)} must be at most {most}, not {value}")
         if self.fold is not None and self.level != "train":
             raise SettingsError("--fold names a model to train, so it needs the train level")
         if self.fold is not None and (self.participant_label or self.model != "auto"):
@@ -137,8 +138,8 @@ _LEAST = {
     "omp_nthreads": 1,
     "mem_mb": 1,
 }
+_MOST = {"samples": 100, "smooth_fwhm": 20, "diffusion_time": 0.09}
 _MEGABYTES = {"": 1, "k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
-_LONGEST_DIFFUSION = 0.09
 _COUNTS = {"family": (1, 2), "levels": (2,), "atlas": (1, 2)}
 
 

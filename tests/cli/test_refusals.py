@@ -26,6 +26,8 @@ def bids(tmp_path_factory):
         ("participant --config-file absent.toml", "absent.toml: does not exist"),
         ("participant -w /dev/null/work", "is not a folder that can be written to"),
         ("participant --folds 1", "--folds must be at least 2"),
+        ("participant --samples 101", "--samples must be at most 100"),
+        ("group --smooth-fwhm 600", "--smooth-fwhm must be at most 20"),
         ("participant --fold 0", "needs the train level"),
         ("participant --correction fsl", "FSL's eddy and topup are not"),
         ("participant --preset paper", "has no pretrained model"),

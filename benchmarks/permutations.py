@@ -201,7 +201,7 @@ def whole_cohort(voxels: int) -> Row:
 
 
 def _five_measures(folder: Path, threads: int) -> tuple[float, float, float]:
-    from bids_odfglow.io.formats.point_files import PointFiles
+    from bids_odfglow.io.formats.working_files import PointFiles
     from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS
 
     def test() -> float:

@@ -20,8 +20,10 @@ from bids_odfglow.diffusion.coherence import check_tensors
 from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
+from bids_odfglow.diffusion.pairs import fit_pair
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.short_scan import draw_short_scan
+from bids_odfglow.diffusion.storage import voxel_hash
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.errors import DataError
 from bids_odfglow.flow import generation
@@ -36,8 +38,6 @@ from bids_odfglow.stats.design import make_design, relabel
 from bids_odfglow.stats.permutation import permutation_test
 from bids_odfglow.steps.model.recipe import Recipe, finish_learning, start_learning, varied_pair
 from bids_odfglow.steps.model.single_file import check_plausible
-from bids_odfglow.steps.participant.fit import fit_pair
-from bids_odfglow.steps.participant.load import voxel_hash
 
 Image = NDArray[np.float32]
 FileName = str | PathLike[str]

@@ -36,3 +36,11 @@ def blaming(path: Path) -> Iterator[None]:
         yield
     except DataError as error:
         raise InputError(path, str(error)) from error
+
+
+def without_folders(message: str, *folders: Path | None) -> str:
+    """A message fit for files that are shared: paths in these folders become relative to them."""
+    for folder in sorted(filter(None, folders), key=lambda folder: -len(folder.parts)):
+        if folder.name:
+            message = message.replace(f"{folder}/", "").replace(str(folder), folder.name)
+    return message

@@ -18,6 +18,8 @@ def missing(reason):
 
 
 def pytest_configure():
+    # Tests reach Nipype without the app, which keeps it from asking a server for its version.
+    os.environ["NIPYPE_NO_ET"] = "1"
     # The suite runs one process a core.
     torch.set_num_threads(1)
 

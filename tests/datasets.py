@@ -99,7 +99,7 @@ def preprocessed(root, participant="01", **options):
     (scan,) = scans_of(root, participant, **options)
     chosen = settings_for(root, **options)
     return preprocess_scan(
-        scan, chosen.output_dir, "none", chosen.b0_threshold, chosen.trust_gradients, CPU
+        scan, chosen.output_dir, root, "none", chosen.b0_threshold, chosen.trust_gradients, CPU
     )
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 
 from bids_odfglow.diffusion.mask import brain_mask
-from bids_odfglow.steps.participant.load import load_scan
+from bids_odfglow.io.bids.loading import load_scan
 from tests.datasets import scans_of
 
 WHOLE_BRAINS = ["clinical/philips", "clinical/prisma", "clinical/xa30", "hardi/03"]

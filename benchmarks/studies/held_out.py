@@ -34,7 +34,7 @@ def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
         scan = Scan(
             ScanName(image.parts[-3].removeprefix("sub-")), (Run(image.name, image, *tables),)
         )
-        preprocessed = preprocess_scan(scan, out, "none", 50, False, CPU)
+        preprocessed = preprocess_scan(scan, out, out, "none", 50, False, CPU)
         fits.append(fit_scan(preprocessed, FIRST_SERIES, "rest", out, CPU))
     return fits
 

@@ -1,10 +1,11 @@
 """Reference ODFs: DIPY's SHORE and CSA models, solved for all voxels at once.
 
-Both give harmonics (voxels, count) in MRtrix3's basis and scanner axes, integrating to 1.
+Both give spherical harmonics (voxels, count) in MRtrix3's basis and scanner axes, integrating to 1.
 """
 
 import warnings
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -25,13 +26,26 @@ _CSA_LOSS = (1 / 0.999, 1 / 0.001)
 """DIPY's bounds, on S0 / S."""
 
 
-def reference_model(table: GradientTable) -> Literal["shore", "csa"]:
+@dataclass(frozen=True)
+class OdfModel:
+    """A way to fit ODFs to measurements, and what names and sidecars say of it."""
+
+    fit: Callable[[Tensor, GradientTable], Tensor]
+    """From signal (voxels, volumes) to spherical harmonics (voxels, count)."""
+    description: str
+    parameters: Mapping[str, float]
+    param: str = "odf"
+    """The `param` entity of its images."""
+    meaning: str = "The reference ODF, fitted to measurements. It integrates to 1."
+
+
+def reference_model(table: GradientTable) -> str:
+    """The row of `ODF_MODELS` that gives the reference: SHORE for several shells, CSA for one."""
     return "shore" if len(table.shells()) > 1 else "csa"
 
 
 def fit_reference(signal: Tensor, table: GradientTable) -> Tensor:
-    """SHORE for several shells and CSA for one, from signal (voxels, volumes)."""
-    return (fit_shore if reference_model(table) == "shore" else fit_csa)(signal, table)
+    return ODF_MODELS[reference_model(table)].fit(signal, table)
 
 
 def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
@@ -73,3 +87,23 @@ def fit_shore(signal: Tensor, table: GradientTable) -> Tensor:
     samples = to_odf @ np.linalg.solve(design.T @ design + penalty, design.T)
     matrix = project(torch.from_numpy(samples.T), ORDER).to(signal.device, torch.float32)
     return by_blocks(lambda block: unit_mass(block.float().nan_to_num(0, 0, 0) @ matrix), signal)
+
+
+ODF_MODELS = {
+    "shore": OdfModel(
+        fit_shore,
+        "3D-SHORE, as in DIPY",
+        {
+            "RadialOrder": ORDER,
+            "Zeta": SHORE_ZETA,
+            "LambdaN": SHORE_LAMBDA,
+            "LambdaL": SHORE_LAMBDA,
+        },
+    ),
+    "csa": OdfModel(
+        fit_csa,
+        "Constant-solid-angle q-ball, as in DIPY",
+        {"SphericalHarmonicOrder": ORDER, "Smoothing": CSA_SMOOTHING},
+    ),
+}
+"""By the `model` entity of their images."""

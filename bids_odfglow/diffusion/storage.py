@@ -1,12 +1,13 @@
 """The order in which a grid's voxels are stored, which no result may depend on."""
 
+import hashlib
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.series import PhaseEncoding
+from bids_odfglow.diffusion.series import PhaseEncoding, Series
 from bids_odfglow.geometry.symmetries import Symmetry, nearest_ras, voxel_axes
 
 RAS = np.eye(4)
@@ -39,3 +40,14 @@ class Reordering(Symmetry):
         if encoding.polarity is not None and axis in self.flipped:
             return replace(encoding, axis=axis, polarity=1 if encoding.polarity < 0 else -1)
         return replace(encoding, axis=axis)
+
+
+def voxel_hash(series: Series) -> str:
+    """Of the voxels alone, so the same whatever the file's name, compression and storage order."""
+    to_ras, digest = Reordering.between(series.affine), hashlib.sha256()
+    for volume in series.signal.unbind(-1):
+        slices = to_ras.values(volume).permute(2, 1, 0)
+        # Some 32 slices tell scans apart. Adding zero makes the two signed zeros one.
+        sample = slices[:: 1 + len(slices) // 32] + 0.0
+        digest.update(sample.contiguous().numpy().data)
+    return digest.hexdigest()

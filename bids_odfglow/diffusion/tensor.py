@@ -120,3 +120,12 @@ def principal_directions(tensors: Tensor) -> Tensor:
     """The unit eigenvector (..., 3) of each packed tensor's largest eigenvalue."""
     values, vectors = eigh(unpack(tensors))
     return vectors.take_along_dim(values.argmax(-1)[..., None, None], -1)[..., 0]
+
+
+def supports_tensor(table: GradientTable) -> bool:
+    """Whether a table has the b0 and the six independent directions that a tensor needs."""
+    try:
+        tensor_design(table)
+    except DataError:
+        return False
+    return True

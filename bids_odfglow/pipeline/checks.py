@@ -7,11 +7,11 @@ from bids_odfglow.errors import InputError, SettingsError
 from bids_odfglow.io.bids.validation import validate
 from bids_odfglow.io.files import check_writable
 from bids_odfglow.io.formats.models import load_model
+from bids_odfglow.io.fsl import find_fsl
 from bids_odfglow.io.text import read_json
 from bids_odfglow.pipeline.engine.batch import check_batch
 from bids_odfglow.pipeline.engine.plugin import read_plugin
 from bids_odfglow.pipeline.engine.resources import Resources
-from bids_odfglow.pipeline.fsl import find_fsl
 from bids_odfglow.pipeline.plan import Plan
 from bids_odfglow.pipeline.workflows.train import named_model, training_recipe
 from bids_odfglow.records.scans import Failure
@@ -47,9 +47,9 @@ def check(settings: Settings) -> Checked:
     elif settings.model == "auto" and settings.preset == "paper" and not plan.cross_fitting:
         raise SettingsError("--preset paper has no pretrained model, and too few scans are long")
     if settings.level == "group" and plan.chosen and not settings.reports_only:
-        from bids_odfglow.pipeline.group import check_design
+        from bids_odfglow.pipeline.cohort import check_design
 
-        check_design(settings, [planned.name for planned in plan.chosen])
+        check_design(settings, plan.table, [planned.name for planned in plan.chosen])
     if not (settings.skip_bids_validation or settings.reports_only):
         failures += validate(settings, sorted({each.name.participant for each in plan.chosen}))
     return Checked(plan, resources, correction, tuple(failures))

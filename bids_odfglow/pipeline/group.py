@@ -1,14 +1,17 @@
 """The group level: choose the cohort, bring it into one space, and test every measure."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.derivatives.group import group_folder
 from bids_odfglow.io.files import replacing
+from bids_odfglow.pipeline.cohort import choose_cohort, write_cohort
 from bids_odfglow.pipeline.engine.runner import Runner
 from bids_odfglow.pipeline.workflows.group import (
     COLUMN_INPUTS,
@@ -17,25 +20,15 @@ from bids_odfglow.pipeline.workflows.group import (
     withdraw_stale,
 )
 from bids_odfglow.records.group import GroupMeans, GroupResult, OverlapTables, Tested
-from bids_odfglow.records.scans import Failure, Fits, Generated, ScanName
+from bids_odfglow.records.scans import Failure, Fits, Generated
 from bids_odfglow.records.template import CommonSpace, Coverage, Registered, Template
-from bids_odfglow.settings import Settings
-from bids_odfglow.steps.group.cohort import checked_permutations, choose_cohort, write_cohort
-from bids_odfglow.steps.group.contrast import read_contrast
-from bids_odfglow.steps.group.places import check_atlas
 
 _Record = TypeVar("_Record", Template, Coverage, Registered)
 
 
-def check_design(settings: Settings, scans: Iterable[ScanName]) -> None:
-    """Raise whatever the tables and settings alone show to be wrong, before any work is done."""
-    checked_permutations(settings, *read_contrast(settings, scans))
-    if settings.atlas:
-        check_atlas(settings.atlas)
-
-
 def run_group(
     runner: Runner,
+    participants: pd.DataFrame,
     fits: Sequence[Fits],
     generated: Sequence[Generated] = (),
     failures: Sequence[Failure] = (),
@@ -46,10 +39,11 @@ def run_group(
     """
     settings, context, failed = runner.settings, runner.context, list[Failure]()
     while True:
-        cohort = choose_cohort(settings, fits, generated, (*failures, *failed))
+        cohort = choose_cohort(settings, participants, fits, generated, (*failures, *failed))
         workflow = init_group_wf(settings, context, cohort, f"group_wf{len(failed) or ''}")
         withdraw_stale(settings, context, cohort, workflow)
-        outcome = runner.run(workflow, "Comparing groups")
+        with cohort.staged(context.work):
+            outcome = runner.run(workflow, "Comparing groups")
         if not outcome.failures:
             break
         if len({failure.participant for failure in outcome.failures}) == len(cohort.fits):

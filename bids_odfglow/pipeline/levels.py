@@ -88,7 +88,9 @@ class Levels:
         if not fits:
             return
         self._compare_with_baselines()
-        results.group = run_group(self.runner, fits, results.generated, results.failures)
+        results.group = run_group(
+            self.runner, self.plan.table, fits, results.generated, results.failures
+        )
         results.failures += results.group.failures
         self._compare_across_participants(results.group.space)
 

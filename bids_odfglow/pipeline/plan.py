@@ -10,17 +10,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import pandas as pd
+
 from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.pairs import reference_of
 from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan, same_protocol
 from bids_odfglow.errors import InputError, OdfGlowError, SettingsError, blaming
 from bids_odfglow.io.bids.dataset import open_dataset
+from bids_odfglow.io.bids.participants import families, numbered, read_participants
 from bids_odfglow.io.formats.gradients import acquired_table
 from bids_odfglow.io.formats.images import read_header
-from bids_odfglow.io.formats.tables import families, read_participants, write_tsv
+from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.records.scans import Failure, Scan, ScanName
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.model.folds import Folds, assign_folds
-from bids_odfglow.steps.participant.fit import reference_of
+from bids_odfglow.stats.folds import Folds, assign_folds
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,18 +118,21 @@ class Plan:
         return [each for each in self._long_scans() if self.folds[each.name.participant] != fold]
 
     def write_folds(self) -> Path:
+        family = numbered({label: self._family_of[label] for label in self.folds})
         rows = (
-            {"participant_id": f"sub-{label}", "family": self._family_of[label], "fold": fold}
+            {"participant_id": f"sub-{label}", "family": family[label], "fold": fold}
             for label, fold in self.folds.items()
         )
         return write_tsv(self.settings.output_dir / "models" / "folds.tsv", rows)
 
     @cached_property
+    def table(self) -> pd.DataFrame:
+        """The participants' tables, joined. A fault in them stops only the work that needs them."""
+        return read_participants(self.settings.bids_dir, self.settings.participants_file)
+
+    @cached_property
     def _family_of(self) -> dict[str, str]:
-        settings = self.settings
-        table = read_participants(settings.bids_dir, settings.participants_file)
-        found = families(table, settings.family, self.dataset.participants)["family"]
-        return {str(label): str(family) for label, family in found.items()}
+        return families(self.table, self.settings.family, self.dataset.participants)
 
     def _long_scans(self) -> Iterator[Planned]:
         for label in self.dataset.participants:

@@ -2,24 +2,26 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
 
 from bids_odfglow.records.scans import Failure, Image, ScanName
-from bids_odfglow.records.template import CommonSpace, Measure
+from bids_odfglow.records.template import CommonSpace
 
 CORRECTIONS = ("p", "pfdr", "pfwe", "ptfce")
 
 
 @dataclass(frozen=True)
 class Member:
-    """A participant's row of the design, as text."""
+    """What may be shared of a participant's row of the design, which is none of its covariates."""
 
     name: ScanName
     value: str
-    covariates: tuple[str, ...]
     family: str
-    kind: str
+    """The family's number in this cohort, and never its id."""
     block: str = ""
-    """How the scan was acquired and processed. Only members of one block trade labels."""
+    """How the scan was acquired and processed. Only members of one block are exchangeable."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Contrast:
     """The two groups, of which effects are the second minus the first; none if continuous."""
     covariates: tuple[str, ...]
     members: tuple[Member, ...]
+    checksum: str = ""
+    """Of all that the design and its permutations are made from."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,16 @@ class StatMap:
 class Tested:
     """One measure's results."""
 
-    measure: Measure
+    measure: str
     maps: tuple[StatMap, ...]
     clusters: Path
     regions: Path | None
     findings: Path | None
     """The small p-values of some permutations, from which IoU and its chance level follow."""
-    permutations: int
-    """How many were tested, the observed one among them."""
+    permutations: Annotated[
+        int, Field(validation_alias=AliasChoices("permutations", "relabellings"))
+    ]
+    """How many were tested, the observed one among them. Version 0.1.0 stored the other name."""
     exact: bool
     left_out: int
     """Mask voxels that were constant or not finite."""
@@ -83,7 +89,7 @@ class GroupMean:
 
 @dataclass(frozen=True)
 class GroupMeans:
-    measure: Measure
+    measure: str
     groups: tuple[GroupMean, ...]
 
 

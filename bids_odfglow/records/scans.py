@@ -9,6 +9,8 @@ from typing import Literal
 
 from bids_odfglow.diffusion.series import UNKNOWN_ENCODING, PhaseEncoding
 
+CorrectionMethod = Literal["fsl", "builtin", "none"]
+
 
 @dataclass(frozen=True)
 class ScanName:
@@ -64,7 +66,7 @@ class Preprocessed:
     sidecar: Path
     mask: Path
     confounds: Path | None
-    correction: Literal["fsl", "builtin", "none"]
+    correction: CorrectionMethod
     source_hashes: tuple[str, ...]
     """The content hash of each run's voxels, by which a model knows its training scans."""
     notes: tuple[str, ...] = ()

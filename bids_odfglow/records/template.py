@@ -1,25 +1,9 @@
 """What the group level's steps hand on: the template, and each scan moved onto it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from bids_odfglow.geometry.flat import Euclidean
-from bids_odfglow.geometry.manifold import Manifold
-from bids_odfglow.geometry.odf import ROOT_SPHERE
 from bids_odfglow.records.scans import ScanName
-
-Measure = Literal["reference", "generated", "analytic", "tensor", "fa"]
-
-MANIFOLDS: Mapping[Measure, Manifold] = {
-    "reference": ROOT_SPHERE,
-    "generated": ROOT_SPHERE,
-    "analytic": ROOT_SPHERE,
-    "tensor": Euclidean(6),
-    "fa": Euclidean(1),
-}
-"""Where each measure's points lie. A tensor's are the coordinates of `SPD().chart`, of mm^2/s."""
 
 
 @dataclass(frozen=True)
@@ -58,22 +42,11 @@ class Registered:
 
 @dataclass(frozen=True)
 class Normalized:
-    """A scan's measures, warped, reoriented and smoothed.
-
-    Each file is an uncompressed float32 .npy (mask voxels, size) of points on the measure's
-    manifold, in the template's axes. Rows are in the order of `image[mask]`.
-    """
+    """A scan's measures, warped, reoriented and smoothed."""
 
     name: ScanName
-    reference: Path | None
-    generated: Path | None
-    analytic: Path
-    tensor: Path
-    fa: Path
-
-    def points(self, measure: Measure) -> Path | None:
-        path: Path | None = getattr(self, measure)
-        return path
+    points: dict[str, Path]
+    """For each measure that it has, a float32 .npy (mask voxels, size) in the template's axes."""
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,11 @@ from bids_odfglow.diffusion.correction.results import SUSCEPTIBILITY
 from bids_odfglow.io.formats.models import read_card
 from bids_odfglow.io.text import read_json
 from bids_odfglow.records.group import GroupResult
+from bids_odfglow.records.measures import MEASURES
 from bids_odfglow.records.scans import Generated
 from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
 from bids_odfglow.reports.references import REFERENCES, Reference
 from bids_odfglow.reports.verdicts import SLOPPY
-
-_MEASURES = {
-    "reference": "the reference ODF",
-    "generated": "the generated ODF",
-    "analytic": "the tensor's own ODF",
-    "tensor": "the tensor",
-    "fa": "FA",
-}
 
 
 @dataclass(frozen=True)
@@ -170,10 +163,11 @@ def _registration(test: GroupResult) -> Iterator[str]:
 def _testing(test: GroupResult) -> Iterator[str]:
     contrast, first = test.contrast, test.tested[0]
     members, sizes = contrast.members, Counter(member.value for member in contrast.members)
+    measures = [MEASURES[each.measure].description for each in test.tested]
     groups = " and ".join(f"{sizes[level]} {level}" for level in contrast.levels)
     yield (
         f"The effect of {contrast.column} ({groups or 'continuous'}; {len(members)} participants) "
-        f"on {_listed([_MEASURES[each.measure] for each in test.tested])} was tested in each voxel "
+        f"on {_listed(measures)} was tested in each voxel "
         f"by a pseudo-F statistic {_cite('anderson2001')}, with "
         + (
             f"all {first.permutations} distinct permutations."

@@ -25,7 +25,9 @@ def choose_levels(name: str, cells: Sequence[str], wanted: Sequence[str] = ()) -
     A few whole numbers are codes. More of them, or fractions, are measurements.
     """
     spelled = _categories(cells)
-    listing = ", ".join([*spelled.values()][:8]) + ", ..." * (len(spelled) > 8)
+    listing = ", ".join([*spelled.values()][:8])
+    if len(spelled) > 8:
+        listing += ", ..."
     for level in wanted:
         if category(level) not in spelled:
             raise DataError(f"--levels names {level}, but {name} holds {listing or 'no values'}")
@@ -57,6 +59,11 @@ def is_numeric(name: str, cells: Sequence[str]) -> bool:
 
 def encode_tested(cells: Sequence[str], levels: Sequence[str]) -> Floats:
     """0 for the first level and 1 for the second or, without levels, the numbers themselves."""
+    if not cells:
+        raise DataError("nobody is left")
+    for level in levels:
+        if category(level) not in map(category, cells):
+            raise DataError(f"nobody is left in the group {level}")
     if not levels:
         return np.array([float(cell) for cell in cells])
     return np.array([category(cell) == category(levels[1]) for cell in cells], dtype=float)

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from bids_odfglow.errors import DataError, InputError
-from bids_odfglow.io.formats.tables import as_level, column, families, read_participants, write_tsv
+from bids_odfglow.io.bids.participants import as_level, column, families, kinship, read_participants
+from bids_odfglow.io.formats.tables import write_tsv
 
 CLEAN = "participant_id\tsex\tsite\nsub-01\tM\tZürich\nsub-02\tF\tSão Paulo\nsub-ab\tn/a\tOslo\n"
 
@@ -60,9 +61,8 @@ def test_hcp_tables_are_joined_on_the_id(tmp_path):
     restricted.write_text("Subject,ZygosityGT,Family_ID\n100206,MZ,5_6\n100408, ,5_6\n100610,,7\n")
     table = read_participants(tmp_path, [public, restricted])
     assert list(cells(table, "sex").values()) == ["M", "F", "M", "missing"]
-    assert families(table, ()).family.tolist() == ["5_6", "sub-100307", "5_6", "7"]
-    chosen = families(table, ("family_id", "zygositygt"), ["100206", "100408", "9"])
-    assert chosen.to_numpy().tolist() == [["5_6", "MZ"], ["5_6", ""], ["sub-9", ""]]
+    assert list(families(table, (), table.index).values()) == ["5_6", "sub-100307", "5_6", "7"]
+    assert kinship(table, ("family_id", "zygositygt"), ["100206", "100408", "9"]) == ["mz", "", ""]
 
 
 def test_a_later_table_fills_gaps_but_may_not_contradict(tmp_path):
@@ -74,9 +74,9 @@ def test_a_later_table_fills_gaps_but_may_not_contradict(tmp_path):
 
 def test_without_a_table_everyone_is_alone(tmp_path):
     table = read_participants(tmp_path)
-    assert families(table, (), ["a", "b"]).family.tolist() == ["sub-a", "sub-b"]
+    assert families(table, (), ["a", "b"]) == {"a": "sub-a", "b": "sub-b"}
     with pytest.raises(DataError, match="no column twin_pair"):
-        families(table, ("twin_pair",))
+        families(table, ("twin_pair",), ["a"])
 
 
 def test_a_real_table(data):
@@ -105,13 +105,12 @@ def test_an_ambiguous_table_is_refused(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@pytest.mark.parametrize("form", [list, lambda rows: pd.DataFrame(rows, dtype=object)])
-def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path, form):
-    values = ["=1+1", " @SUM(A1)", "-cmd", "+a\tb\n", -1.5, "-2e-3", -3, None, np.nan, pd.NA, ""]
-    path = write_tsv(tmp_path / "a.tsv", form([{"=name": value, "n": 1} for value in values]))
+def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
+    values = ["=1+1", " @SUM(A1)", "-cmd", "+a\tb\n", -1.5, "-2e-3", -3, None, np.nan, ""]
+    path = write_tsv(tmp_path / "a.tsv", [{"=name": value, "n": 1} for value in values])
     assert [line.split("\t")[0] for line in path.read_text().splitlines()] == [
         *("'=name", "'=1+1", "'@SUM(A1)", "'-cmd", "'+a b", "-1.5", "-2e-3", "-3"),
-        *["n/a"] * 4,
+        *["n/a"] * 3,
     ]
 
 

@@ -11,6 +11,7 @@ from scipy import ndimage
 from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan
 from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.bids.dataset import open_dataset
+from bids_odfglow.io.bids.participants import read_participants
 from bids_odfglow.io.formats.gradients import preprocessed_table
 from bids_odfglow.pipeline.engine.nodes import Context
 from bids_odfglow.pipeline.engine.resources import Resources
@@ -35,11 +36,20 @@ def table(path):
     return pd.read_csv(path, sep="\t", na_values="n/a", keep_default_na=False)
 
 
+def run(runner, *results):
+    settings = runner.settings
+    return run_group(
+        runner, read_participants(settings.bids_dir, settings.participants_file), *results
+    )
+
+
 def fitted(settings):
     dataset = open_dataset(settings)
     for label in dataset.participants:
         (scan,) = dataset.scans(label)
-        scan = preprocess_scan(scan, settings.output_dir, "none", 50, True, CPU)
+        scan = preprocess_scan(
+            scan, settings.output_dir, settings.output_dir, "none", 50, True, CPU
+        )
         acquired = preprocessed_table(scan)
         short = Draw(tuple(draw_short_scan(acquired, None, 0).tolist()), len(acquired))
         yield fit_scan(scan, short, "rest", settings.output_dir, CPU)
@@ -67,7 +77,7 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     ]
     context = Context(out, tmp_path / "work", Resources.of(settings))
     with running(settings, context) as runner:
-        result = run_group(runner, fits[::-1], generated)
+        result = run(runner, fits[::-1], generated)
 
     folder = out / "group" / "sex"
     mask = image(folder / "desc-analysis_mask.nii.gz") > 0
@@ -118,7 +128,7 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     fits[6].reference.path.write_bytes(b"damaged")
     plain = replace(settings, atlas=(), split_half=False)
     with running(plain, context) as runner:
-        again = run_group(runner, fits[:7])
+        again = run(runner, fits[:7])
     assert not [*folder.glob("*generated*"), *folder.glob("*regions*")]
     assert list(table(again.iou)["measure"]) == list(MEASURES[2:])
     assert [failure.participant for failure in again.failures] == ["07"]
@@ -133,19 +143,19 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     scores.write_text("participant_id\tscore\n" + "".join(f"{n}\t{n / 4}\n" for n in range(8, 13)))
     second = replace(plain, group_by="score", participants_file=(scores,), permutations=20)
     with running(second, context) as runner:
-        other = run_group(runner, fits[7:])
+        other = run(runner, fits[7:])
     assert other.space.template.fa.read_bytes() != before[again.space.template.fa]
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
     # The same test again computes nothing.
     stamps = {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")}
     with running(second, context) as runner:
-        run_group(runner, fits[7:])
+        run(runner, fits[7:])
     assert {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")} == stamps
 
     # A test with other settings that stops half way leaves nothing of the last one.
     atlas[0].write_bytes(b"damaged")
     broken = replace(second, permutations=30, atlas=atlas)
     with running(broken, context) as runner, pytest.raises(OdfGlowError, match="atlas"):
-        run_group(runner, fits[7:])
+        run(runner, fits[7:])
     assert not [*other.folder.glob("*statmap*"), *other.folder.glob("*.tsv")]

@@ -6,8 +6,9 @@ from bids_odfglow.pipeline.engine.nodes import Context
 from bids_odfglow.pipeline.engine.resources import Resources
 from bids_odfglow.pipeline.engine.runner import running
 from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.records.measures import MEASURES
 from bids_odfglow.records.scans import Generated
-from bids_odfglow.records.template import MANIFOLDS, CommonSpace
+from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.settings import Settings
 from tests.brains import phantom
 
@@ -26,12 +27,12 @@ def test_the_workflow_hands_on_each_measure_that_a_scan_has(tmp_path):
 
     assert space.smooth_fwhm == 16
     assert [scan.name.participant for scan in space.normalized] == ["00", "01", "02"]
-    assert [bool(scan.reference) for scan in space.normalized] == [False, True, True]
-    assert [bool(scan.generated) for scan in space.normalized] == [False, False, True]
+    assert ["reference" in scan.points for scan in space.normalized] == [False, True, True]
+    assert ["generated" in scan.points for scan in space.normalized] == [False, False, True]
     voxels = read_mask(space.coverage.mask).sum()
     assert voxels > 500
-    for measure, manifold in MANIFOLDS.items():
-        points = torch.from_numpy(np.load(space.normalized[2].points(measure)))
-        assert points.shape == (voxels, manifold.size)
+    for name, measure in MEASURES.items():
+        points = torch.from_numpy(np.load(space.normalized[2].points[name]))
+        assert points.shape == (voxels, measure.kind.manifold.size)
         assert points.dtype == torch.float32
         assert points.isfinite().all()

@@ -36,7 +36,7 @@ def figures_of(acquired, root, correction="none"):
     """From files in BIDS conventions, through the real fit."""
     acquired.write(root / "bids")
     (scan,) = scans_of(root / "bids")
-    preprocessed = preprocess_scan(scan, root / "out", correction, 50, True, CPU)
+    preprocessed = preprocess_scan(scan, root / "out", root, correction, 50, True, CPU)
     fits = fit_scan(preprocessed, None, "rest", root / "out", CPU)
     return ScanFigures(ScanResults(fits, scan.runs[0]), Choices())
 

@@ -14,8 +14,8 @@ from bids_odfglow.diffusion.tensor import (
     principal_directions,
 )
 from bids_odfglow.errors import InputError
+from bids_odfglow.io.bids.loading import load_scan
 from bids_odfglow.io.formats.gradients import acquired_table, preprocessed_table
-from bids_odfglow.steps.participant.load import load_scan
 from tests.datasets import AP, PA, in_ras, phantom, preprocessed, scans_of, tensors_of
 
 

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from bids_odfglow.errors import DataError, InputError
 from bids_odfglow.geometry.matrices import congruence
 from bids_odfglow.geometry.odf import ROOT_SPHERE
+from bids_odfglow.io.formats.atlas import labels_on_template
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
-from bids_odfglow.steps.group.atlas import labels_on_template
 from bids_odfglow.steps.group.normalize import normalize_scan
 from bids_odfglow.steps.group.template import find_coverage, make_template, register_scan
 from tests.brains import phantom
@@ -76,10 +76,12 @@ def test_a_turned_head_gives_the_same_points(fits, template, registered, tmp_pat
         for each, scan in zip((fits[0], turned, fits[1]), scans, strict=True)
     )
     for measure in ("reference", "analytic", "tensor", "fa"):
-        own, *rest = (np.load(each.points(measure)) for each in (first, same, other))
+        own, *rest = (np.load(each.points[measure]) for each in (first, same, other))
         near, far = (np.linalg.norm(points - own, axis=1).mean() for points in rest)
         assert near < 0.05 * far
-    reference, analytic = (torch.from_numpy(np.load(p)) for p in (first.reference, first.analytic))
+    reference, analytic = (
+        torch.from_numpy(np.load(first.points[x])) for x in ("reference", "analytic")
+    )
     assert ROOT_SPHERE.distance(reference, analytic).mean() < 1e-3
 
 

@@ -10,6 +10,7 @@ from torch.nn.functional import avg_pool3d
 
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.registration.grids import Grid
+from bids_odfglow.diffusion.registration.resampling import Resampler
 from bids_odfglow.errors import blaming
 from bids_odfglow.io.formats.images import (
     read_header,
@@ -37,6 +38,13 @@ def write_deformation(path: Path, positions: Tensor, grid: Grid) -> Path:
     This is what `mrtransform -warp` takes.
     """
     return write_image(path, positions.movedim(0, -1), grid.affine)
+
+
+def read_resampler(warp: Path, mask: Tensor, source_mask: Path) -> Resampler:
+    """From the voxels of the image `source_mask` to those of `mask`, on the warp's grid."""
+    deformation, affine = read_image(warp).to(mask.device), read_header(warp).affine
+    source = read_header(source_mask).affine, read_mask(source_mask).to(mask.device)
+    return Resampler.of_deformation(deformation, affine, mask, *source)
 
 
 def scan_anatomy(fits: Fits, device: torch.device) -> ScalarMaps:

@@ -56,7 +56,9 @@ def init_population_wf(
         for fits in tested:
             place = {"registered": registered[fits.scan.name], "template": space.template}
             _score(workflow, context, average, baselines.evaluate_population, fits, **place)
-    scans_with_both = tuple(scan for scan in space.normalized if scan.reference and scan.generated)
+    scans_with_both = tuple(
+        x for x in space.normalized if {"reference", "generated"} <= x.points.keys()
+    )
     if len(scans_with_both) > 1:
         seed = settings.random_seed
         workflow.add_nodes([step_node(measure_identity, context, scans=scans_with_both, seed=seed)])

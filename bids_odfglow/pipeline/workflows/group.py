@@ -11,13 +11,14 @@ from bids_odfglow.geometry.odf import ROOT_SPHERE
 from bids_odfglow.io.derivatives.group import group_folder
 from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.io.formats.images import read_mask
+from bids_odfglow.pipeline.cohort import Cohort
 from bids_odfglow.pipeline.engine.nodes import Context, Step, step_node
 from bids_odfglow.pipeline.engine.resources import memory_gb_for
 from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.records.measures import MEASURES, ODF
 from bids_odfglow.records.scans import ScanName
-from bids_odfglow.records.template import MANIFOLDS, CommonSpace
+from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.group.cohort import Cohort
 from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS, compare_groups
 from bids_odfglow.steps.group.means import average_groups
 from bids_odfglow.steps.group.overlap import tabulate_overlap
@@ -60,9 +61,8 @@ def init_group_wf(
         workflow.connect(merge, "out", target, field)
 
     threads = context.resources.threads_for(voxels * len(cohort.fits) * ROOT_SPHERE.size // 4)
-    common = {"contrast": cohort.contrast, "seed": settings.random_seed, "threads": threads}
+    common = {"contrast": cohort.contrast, "threads": threads}
     testing = {
-        "permutations": settings.permutations,
         "mem_gb": memory_gb_for(voxels * CHANCE_PERMUTATIONS, copies=2),
         "gpu": True,
     }
@@ -72,6 +72,7 @@ def init_group_wf(
             compare_groups,
             f"compare_{measure}",
             measure=measure,
+            seed=settings.random_seed,
             atlas=settings.atlas,
             folder=folder,
             findings_folder=kept if with_iou else None,
@@ -82,9 +83,9 @@ def init_group_wf(
     ]
     time = settings.diffusion_time if settings.group_mean == "diffusion" else None
     for measure in cohort.measures:
-        if MANIFOLDS[measure] == ROOT_SPHERE:
+        if MEASURES[measure].kind is ODF:
             means = {"measure": measure, "diffusion_time": time, "folder": folder, **common}
-            add(average_groups, f"average_{measure}", **means)
+            add(average_groups, f"average_{measure}", seed=settings.random_seed, **means)
     if with_iou:
         overlap = add(tabulate_overlap, "overlap", seed=settings.random_seed, folder=folder)
         gather(tests, overlap, "tested")

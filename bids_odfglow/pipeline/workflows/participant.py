@@ -10,7 +10,6 @@ from bids_odfglow.diffusion.short_scan import Draw
 from bids_odfglow.io.formats.images import read_header
 from bids_odfglow.pipeline.engine.nodes import Context, node_name, step_node
 from bids_odfglow.pipeline.engine.resources import memory_gb_for
-from bids_odfglow.pipeline.fsl import preprocess_with_fsl
 from bids_odfglow.pipeline.plan import Planned
 from bids_odfglow.records.scans import Fits
 from bids_odfglow.settings import Settings
@@ -56,9 +55,8 @@ def _preprocess_node(
     settings: Settings, context: Context, planned: Planned, correction: str, threads: int
 ) -> Node:
     return step_node(
-        preprocess_with_fsl if correction == "fsl" else preprocess_scan,
+        preprocess_scan,
         context,
-        name="preprocess_scan",
         owner=planned.name,
         threads=threads,
         mem_gb=memory_gb_for(planned.values, 1.3 if correction == "none" else 3),
@@ -66,7 +64,7 @@ def _preprocess_node(
         scan=planned.scan,
         b0_threshold=settings.b0_threshold,
         trust_gradients=settings.trust_gradients,
-        **({} if correction == "fsl" else {"correction": correction}),
+        correction=correction,
     )
 
 

@@ -78,7 +78,7 @@ def init_template_wf(
             **inputs,
         )
 
-    odfs = {each.fits.scan.name: each.odf for each in generated}
+    odfs = {each.fits.scan.name: each for each in generated}
     for number, scan in enumerate(fits, 1):
         register = scan_node(register_scan, scan, folder=folder)
         odf = odfs.get(scan.scan.name)

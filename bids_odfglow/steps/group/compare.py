@@ -1,6 +1,6 @@
 """One measure's permutation test, and its maps and tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from pathlib import Path
 
@@ -11,18 +11,23 @@ from torch import Tensor
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.io.derivatives.group import GroupWriter
 from bids_odfglow.io.files import replacing
-from bids_odfglow.io.formats.findings import write_findings
+from bids_odfglow.io.formats.atlas import Atlas
 from bids_odfglow.io.formats.images import read_header, read_mask
-from bids_odfglow.io.formats.point_files import PointFiles, measure_files
+from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.io.formats.warps import MNI_SPACE
+from bids_odfglow.io.formats.working_files import (
+    measure_files,
+    read_permutations,
+    write_findings,
+)
 from bids_odfglow.records.group import CORRECTIONS, Contrast, StatMap, Tested
-from bids_odfglow.records.template import MANIFOLDS, CommonSpace, Measure
+from bids_odfglow.records.measures import MEASURES
+from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.stats.design import Permutations
 from bids_odfglow.stats.multiplicity import ALPHA
 from bids_odfglow.stats.overlap import findings
 from bids_odfglow.stats.permutation import PermutationResult, Points, permutation_test
-from bids_odfglow.steps.group.contrast import permutations_of
-from bids_odfglow.steps.group.places import Atlas, write_clusters, write_regions
+from bids_odfglow.stats.regions import clusters, region_tests
 
 CHANCE_PERMUTATIONS = 500
 """How many of the permutations keep their p-maps, for IoU's chance level."""
@@ -30,6 +35,10 @@ CHANCE_PERMUTATIONS = 500
 PMaps = Mapping[str, Callable[[int], Tensor]]
 """For each correction, the p-map of a permutation."""
 
+_CLUSTER_COLUMNS = (
+    *("correction", "cluster", "voxels", "volume_mm3", "x", "y", "z"),
+    *("peak_z", "p", "mean_effect", "region"),
+)
 _DESCRIPTIONS = {
     "z": "The pseudo-F on a normal scale. Large values mean a difference, in any direction.",
     "effect": "Cohen's d: the fitted difference over the residuals' RMS. Only FA's has a sign.",
@@ -41,32 +50,30 @@ _DESCRIPTIONS = {
 
 
 def compare_groups(
-    measure: Measure,
+    measure: str,
     space: CommonSpace,
     contrast: Contrast,
-    permutations: int,
     seed: int,
     atlas: tuple[Path, ...],
     folder: Path,
     findings_folder: Path | None,
+    work: Path,
     scratch: Path,
     device: torch.device,
 ) -> Tested:
     """`findings_folder` is where to keep what IoU needs, if there will be an IoU."""
-    mask, drawn = (
-        read_mask(space.coverage.mask),
-        permutations_of(contrast, permutations, seed),
-    )
+    mask, drawn = read_mask(space.coverage.mask), read_permutations(work, contrast)
     points = measure_files(space, measure, [member.name for member in contrast.members])
     on_mask = Atlas.read(atlas, space.template, mask) if atlas else None
     keep = CHANCE_PERMUTATIONS if findings_folder else 1
+    manifold = MEASURES[measure].kind.manifold
     regions = on_mask.regions if on_mask else None
-    outcome, p_maps = _test(points, MANIFOLDS[measure], mask, drawn, keep, regions, scratch, device)
-    values = {"z": outcome.z[0], "effect": outcome.effect}
+    result, p_maps = corrected_test(points, manifold, mask, drawn, keep, regions, scratch, device)
+    values = {"z": result.z[0], "effect": result.effect}
     values |= {correction: p_map(0) for correction, p_map in p_maps.items()}
 
     writer = GroupWriter(folder, mask, read_header(space.coverage.mask).affine)
-    left_out = int((~outcome.usable).sum())
+    left_out = int((~result.usable).sum())
     common = {
         "Column": contrast.column,
         "Levels": contrast.levels,
@@ -90,30 +97,16 @@ def compare_groups(
     return Tested(
         measure,
         tuple(write(stat, voxels) for stat, voxels in values.items()),
-        write_clusters(folder / f"desc-{measure}_clusters.tsv", values, writer, on_mask),
-        write_regions(regions_file, outcome, on_mask) if on_mask else None,
-        findings_file and _keep_findings(findings_file, outcome, p_maps),
+        _write_clusters(folder / f"desc-{measure}_clusters.tsv", values, writer, on_mask),
+        _write_regions(regions_file, result, on_mask) if on_mask else None,
+        findings_file and keep_findings(findings_file, result, p_maps),
         len(drawn),
         drawn.exact,
         left_out,
     )
 
 
-def find_in_odfs(
-    files: Sequence[Path],
-    mask: Tensor,
-    drawn: Permutations,
-    findings_file: Path,
-    scratch: Path,
-    device: torch.device,
-) -> Path:
-    """Test further ODFs as the reference is tested, and keep only what IoU needs."""
-    points, sphere = PointFiles(files), MANIFOLDS["reference"]
-    tested = _test(points, sphere, mask, drawn, CHANCE_PERMUTATIONS, None, scratch, device)
-    return _keep_findings(findings_file, *tested)
-
-
-def _test(
+def corrected_test(
     points: Points,
     manifold: Manifold,
     mask: Tensor,
@@ -123,15 +116,16 @@ def _test(
     scratch: Path,
     device: torch.device,
 ) -> tuple[PermutationResult, PMaps]:
+    """The test under every correction. The first `keep` permutations get p-maps."""
     from bids_odfglow.stats.tfce import enhance
 
     # A byte a voxel and permutation can be more than memory holds.
     heights = _bytes_on_disk(scratch / "heights", len(drawn), points.shape[0])
-    outcome = permutation_test(
+    result = permutation_test(
         points, drawn, manifold, keep=keep, regions=regions, heights=heights, device=device
     )
-    p_maps = outcome.p.__getitem__, outcome.pfdr, outcome.pfwe, enhance(heights, mask).p
-    return outcome, dict(zip(CORRECTIONS, p_maps, strict=True))
+    p_maps = result.p.__getitem__, result.pfdr, result.pfwe, enhance(heights, mask).p
+    return result, dict(zip(CORRECTIONS, p_maps, strict=True))
 
 
 def _bytes_on_disk(path: Path, rows: int, columns: int) -> Tensor:
@@ -143,6 +137,48 @@ def _bytes_on_disk(path: Path, rows: int, columns: int) -> Tensor:
     return torch.from_numpy(mapped)
 
 
-def _keep_findings(path: Path, outcome: PermutationResult, p_maps: PMaps) -> Path:
-    rows = range(len(outcome.p))
+def keep_findings(path: Path, result: PermutationResult, p_maps: PMaps) -> Path:
+    rows = range(len(result.p))
     return write_findings(path, {name: findings(map(each, rows)) for name, each in p_maps.items()})
+
+
+def _write_clusters(
+    path: Path, maps: Mapping[str, Tensor], grid: GroupWriter, atlas: Atlas | None
+) -> Path:
+    """The clusters that survive each family-wise correction, with their peaks in millimetres."""
+    affine, rows = torch.from_numpy(grid.affine), []
+    positions = grid.mask.nonzero().double() @ affine[:3, :3].T + affine[:3, 3]
+    voxel_volume = float(affine[:3, :3].det().abs())
+    for correction in ("ptfce", "pfwe"):
+        for number, voxels in enumerate(clusters(maps[correction] < ALPHA, grid.mask), 1):
+            peak = voxels[maps["z"][voxels].argmax()]
+            sizes = len(voxels), round(len(voxels) * voxel_volume, 1)
+            place = [round(mm, 1) for mm in positions[peak].tolist()]
+            numbers = maps["z"][peak], maps[correction][peak], maps["effect"][voxels].mean()
+            region = atlas.name(int(atlas.regions[peak])) if atlas else None
+            cells = (correction, number, *sizes, *place, *map(_shown, numbers), region)
+            rows.append(dict(zip(_CLUSTER_COLUMNS, cells, strict=True)))
+    return write_tsv(path, rows, _CLUSTER_COLUMNS)
+
+
+def _write_regions(path: Path, result: PermutationResult, atlas: Atlas) -> Path:
+    """A test of each labelled region that has a usable voxel."""
+    sizes = atlas.regions[result.usable].bincount(minlength=len(atlas.labels))
+    chosen = ((atlas.labels > 0) & (sizes > 0)).nonzero()[:, 0]
+    effects = atlas.regions.bincount(result.effect) / sizes
+    numbers = {**vars(region_tests(result.region_sums[chosen])), "mean_effect": effects[chosen]}
+    rows = (
+        {
+            "index": int(atlas.labels[region]),
+            "name": atlas.name(region),
+            "voxels": int(sizes[region]),
+        }
+        | {name: _shown(values[row]) for name, values in numbers.items()}
+        for row, region in enumerate(chosen.tolist())
+    )
+    return write_tsv(path, rows, ("index", "name", "voxels", *numbers))
+
+
+def _shown(value: Tensor) -> float:
+    """Five digits keep any p-value on its own side of a threshold."""
+    return float(f"{float(value):.5g}")

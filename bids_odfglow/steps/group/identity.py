@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.records.scans import Identity
-from bids_odfglow.records.template import Measure, Normalized
+from bids_odfglow.records.template import Normalized
 from bids_odfglow.stats.identity import field_distances, identity_matrix
 
 _VOXELS = 2000
@@ -17,8 +17,8 @@ _VOXELS = 2000
 def measure_identity(scans: tuple[Normalized, ...], seed: int, out: Path) -> Identity:
     """From evenly spaced voxels of the analysis mask, as the group test sees them."""
 
-    def fields(measure: Measure) -> Tensor:
-        files = [np.load(path, mmap_mode="r") for scan in scans if (path := scan.points(measure))]
+    def fields(measure: str) -> Tensor:
+        files = [np.load(scan.points[measure], mmap_mode="r") for scan in scans]
         return torch.from_numpy(np.stack([x[:: len(x) // _VOXELS + 1] for x in files]))
 
     references = fields("reference")

@@ -11,15 +11,15 @@ from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_of_root
 from bids_odfglow.io.derivatives.group import GroupWriter, level_labels
 from bids_odfglow.io.derivatives.names import ODF_ENCODING
 from bids_odfglow.io.formats.images import read_header, read_mask
-from bids_odfglow.io.formats.point_files import PointFiles, measure_files
+from bids_odfglow.io.formats.working_files import PointFiles, measure_files
 from bids_odfglow.records.group import Contrast, GroupMean, GroupMeans
-from bids_odfglow.records.template import CommonSpace, Measure
+from bids_odfglow.records.template import CommonSpace
 
 _POINTS_AT_ONCE = 2**16
 
 
 def average_groups(
-    measure: Measure,
+    measure: str,
     space: CommonSpace,
     contrast: Contrast,
     diffusion_time: float | None,
@@ -36,7 +36,7 @@ def average_groups(
     kind = (
         "Frechet mean" if diffusion_time is None else f"diffusion mean at time {diffusion_time:g}"
     )
-    synthetic = " They are synthetic: a model generated them." * (measure == "generated")
+    synthetic = " They are synthetic: a model generated them." if measure == "generated" else ""
     groups = []
     for level, label in zip(levels, level_labels(levels), strict=True):
         names = [m.name for m in contrast.members if m.value == level or not contrast.levels]

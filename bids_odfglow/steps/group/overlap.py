@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from bids_odfglow.io.formats.findings import read_findings
 from bids_odfglow.io.formats.images import read_mask
+from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.io.formats.warps import read_grid
+from bids_odfglow.io.formats.working_files import read_findings
 from bids_odfglow.records.group import CORRECTIONS, OverlapTables, Tested
 from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.stats.multiplicity import ALPHA
@@ -24,8 +25,6 @@ def tabulate_overlap(
     halves: HalfFindings | None = None,
 ) -> OverlapTables:
     """iou.tsv has a row a measure, and iou_curve.tsv one for each correction and threshold too."""
-    from bids_odfglow.io.formats.tables import write_tsv
-
     files = {each.measure: each.findings for each in tested if each.findings}
     reference = files.pop("reference")
     pairs: dict[str, tuple[Path, Path]] = {

@@ -10,6 +10,7 @@ from bids_odfglow.diffusion.registration.nonlinear import register
 from bids_odfglow.diffusion.registration.template import build_template
 from bids_odfglow.errors import DataError
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.io.formats.warps import (
     mni_anatomy,
     read_grid,
@@ -77,9 +78,6 @@ def register_scan(
 
 def find_coverage(template: Template, registered: tuple[Registered, ...], folder: Path) -> Coverage:
     """The analysis mask, and the table of how well each scan was registered."""
-    # pandas is slow to import, and the workers that register scans do not need it.
-    from bids_odfglow.io.formats.tables import write_tsv
-
     scans = sorted(registered, key=lambda scan: str(scan.name))
     white = (read_image(template.fa) > LEAST_FA)[..., 0] & (read_image(template.brain) > 0.5)[
         ..., 0

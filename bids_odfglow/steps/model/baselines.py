@@ -13,6 +13,7 @@ from bids_odfglow.flow.ridge import Field, apply_ridge, fit_ridge
 from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_of_root, root_of_odf
 from bids_odfglow.io.files import replacing
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, read_voxels
+from bids_odfglow.io.formats.warps import read_resampler
 from bids_odfglow.records.scans import Accuracy, Fits
 from bids_odfglow.records.template import Registered, Template
 from bids_odfglow.steps.participant.evaluate import Scorer
@@ -45,17 +46,14 @@ def average_references(
     training: tuple[tuple[Fits, Registered], ...], template: Template, fold: int, work: Path
 ) -> Baseline:
     """The mean of the training scans' unsmoothed root ODFs, on the template."""
-    brain, affine = read_image(template.brain)[..., 0] > 0.5, read_header(template.brain).affine
+    brain = read_image(template.brain)[..., 0] > 0.5
     total = torch.zeros(int(brain.sum()), ROOT_SPHERE.size)
     for fits, registered in training:
         assert fits.reference is not None, "only long scans are trained on"
-        mask, scan_affine = read_mask(fits.scan.mask), read_header(fits.scan.mask).affine
-        normalizer = Resampler.of_deformation(
-            read_image(registered.warp), affine, brain, scan_affine, mask
-        )
-        roots = by_blocks(root_of_odf, read_voxels(fits.reference.path, mask))
+        resampler = read_resampler(registered.warp, brain, fits.scan.mask)
+        roots = by_blocks(root_of_odf, read_voxels(fits.reference.path, resampler.scan_mask))
         # A voxel that this scan does not reach is NaN, and is left to the others.
-        total += normalizer.roots(roots).nan_to_num()
+        total += resampler.roots(roots).nan_to_num()
     path = work / f"population-{fold}.safetensors"
     return _save(path, roots=normalize(total, dim=-1), brain=brain.contiguous())
 
@@ -65,14 +63,14 @@ def evaluate_population(
 ) -> Accuracy:
     """The mean, warped into the scan's own space and scored there like any other method."""
     mean, scorer = safetensors.torch.load_file(baseline.path), Scorer(fits)
-    normalizer = Resampler.of_deformation(
+    resampler = Resampler.of_deformation(
         read_image(registered.inverse_warp),
         read_header(fits.scan.mask).affine,
         scorer.mask,
         read_header(template.brain).affine,
         mean["brain"],
     )
-    odfs = by_blocks(odf_of_root, normalizer.roots(mean["roots"]).nan_to_num())
+    odfs = by_blocks(odf_of_root, resampler.roots(mean["roots"]).nan_to_num())
     return Accuracy(fits.scan.name, (scorer.score("population", odfs),))
 
 

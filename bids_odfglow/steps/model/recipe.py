@@ -12,6 +12,7 @@ from torch import Tensor
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
+from bids_odfglow.diffusion.pairs import Pair, fit_pair, reference_of
 from bids_odfglow.diffusion.short_scan import draw_short_scan
 from bids_odfglow.errors import SettingsError
 from bids_odfglow.flow.learning import NOISIER_DRAWS, VALIDATION_SCANS, Learner, TrainingScan
@@ -21,7 +22,6 @@ from bids_odfglow.geometry.harmonics import harmonics
 from bids_odfglow.io.formats.models import ModelCard, load_model, model_name, read_card
 from bids_odfglow.settings import Preset, ReferenceVolumes
 from bids_odfglow.simulate.signal import with_noise
-from bids_odfglow.steps.participant.fit import Pair, fit_pair, reference_of
 
 _VOXELS_IN_MEMORY = 12_000_000
 _VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000

@@ -1,7 +1,7 @@
 """From a scan's raw runs to one corrected image, with its gradient table and brain mask."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -13,15 +13,17 @@ from bids_odfglow.diffusion.correction import Corrected, correct, join_runs
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.mask import brain_mask, has_signal
 from bids_odfglow.diffusion.series import Series
+from bids_odfglow.diffusion.tensor import supports_tensor
 from bids_odfglow.errors import InputError, blaming
+from bids_odfglow.io.bids.loading import Loaded, load_scan
 from bids_odfglow.io.derivatives.names import raw_uri, scan_file, write_sidecar
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.formats.confounds import write_confounds
+from bids_odfglow.io.formats.eddy import why_not_fsl
 from bids_odfglow.io.formats.gradients import stored_axes, write_table
 from bids_odfglow.io.formats.images import read_header, read_mask, write_image
 from bids_odfglow.io.text import read_text
-from bids_odfglow.records.scans import Preprocessed, Run, Scan
-from bids_odfglow.steps.participant.load import Loaded, load_scan, supports_tensor
+from bids_odfglow.records.scans import CorrectionMethod, Preprocessed, Run, Scan
 
 _DOUBTFUL = 0.6
 """The gradient check's score from which a table that is let through gets a note."""
@@ -30,30 +32,16 @@ _DOUBTFUL = 0.6
 def preprocess_scan(
     scan: Scan,
     out: Path,
-    correction: Literal["builtin", "none"],
+    scratch: Path,
+    correction: CorrectionMethod,
     b0_threshold: float,
     trust_gradients: bool,
     device: torch.device,
 ) -> Preprocessed:
-    """Join a scan's runs, correct them unless told not to, and write the result."""
+    """Join and correct a scan's runs, mask them and check their gradients; only then write."""
     loaded = load_scan(scan, b0_threshold)
     with blaming(scan.runs[0].image):
-        if correction == "builtin":
-            corrected = correct(loaded.runs, loaded.reverse, device)
-        else:
-            corrected = join_runs(loaded.runs, device)
-    return finish_scan(scan, loaded, corrected, out, correction, trust_gradients)
-
-
-def finish_scan(
-    scan: Scan,
-    loaded: Loaded,
-    corrected: Corrected,
-    out: Path,
-    correction: Literal["fsl", "builtin", "none"],
-    trust_gradients: bool,
-) -> Preprocessed:
-    """Mask a corrected scan and check its gradients; only then write anything."""
+        correction, corrected = _correct(loaded, correction, scratch, device)
     series, notes = corrected.series, [*scan.notes, *loaded.notes, *corrected.notes]
     reverse = () if correction == "none" else scan.reverse
     if not reverse:
@@ -98,6 +86,25 @@ def finish_scan(
     )
 
 
+def _correct(
+    loaded: Loaded, method: CorrectionMethod, scratch: Path, device: torch.device
+) -> tuple[CorrectionMethod, Corrected]:
+    """The method that was used, which is the built-in one where the metadata rules eddy out."""
+    runs, reverse = loaded.runs, loaded.reverse
+    if method == "none":
+        return method, join_runs(runs, device)
+    if method == "builtin":
+        return method, correct(runs, reverse, device)
+    if reason := why_not_fsl(runs, reverse):
+        corrected = correct(runs, reverse, device)
+        notes = (f"FSL was not used: {reason}.", *corrected.notes)
+        return "builtin", replace(corrected, notes=notes)
+    # Nipype's FSL interfaces are slow to import.
+    from bids_odfglow.io.fsl import correct_with_fsl
+
+    return method, correct_with_fsl(runs, reverse, scratch, device)
+
+
 def _given_mask(path: Path, series: Series, notes: list[str]) -> Tensor:
     header, shape = read_header(path), series.signal.shape[:3]
     if header.volumes > 1:
@@ -130,17 +137,15 @@ def _checkable(scan: Scan, loaded: Loaded, table: GradientTable) -> list[tuple[R
 def _check_table(
     run: Run, series: Series, mask: Tensor, volumes: Indices, trusted: bool, notes: list[str]
 ) -> None:
-    verdict = check_gradients(
-        series, mask, stored_axes(run, read_header(run.image).affine), volumes
-    )
+    check = check_gradients(series, mask, stored_axes(run, read_header(run.image).affine), volumes)
     table = run.bvec or run.image
-    finding = f"fibres run more coherently if you {verdict.remedy}"
-    if verdict.clearly_wrong and not trusted:
+    finding = f"fibres run more coherently if you {check.remedy}"
+    if check.clearly_wrong and not trusted:
         raise InputError(
             table,
             f"the gradient directions look flipped or swapped: {finding}. "
             "Mend the file or, if it is right, add --trust-gradients",
         )
-    if verdict.score > _DOUBTFUL:
+    if check.score > _DOUBTFUL:
         why = "--trust-gradients" if trusted else "the evidence is not clear"
         notes.append(f"{table.name} was used as it is ({why}), though {finding}.")

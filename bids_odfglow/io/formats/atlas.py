@@ -1,6 +1,9 @@
-"""A label image in MNI152 space, on the template's grid."""
+"""An atlas: a label image in MNI152 space, and the table of its names."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,14 +12,47 @@ from torch import Tensor
 from bids_odfglow.diffusion.registration.grids import transformed
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.formats.images import read_header, read_image
+from bids_odfglow.io.formats.region_names import read_region_names
 from bids_odfglow.io.formats.warps import read_grid
 from bids_odfglow.records.template import Template
 
+_MOST_REGIONS = 2000
 _LEAST_INSIDE = 0.5
 """The share of an atlas's labelled voxels that any atlas in MNI152 space has within this box."""
 _MNI_BOX = ((-80.0, -115.0, -80.0), (80.0, 80.0, 90.0))
 _ROUNDING = 0.01
 """Labels stored with a scale factor come back a little off."""
+
+
+@dataclass(frozen=True, eq=False)
+class Atlas:
+    """The labels that occur in the analysis mask."""
+
+    labels: Tensor
+    """(regions,), where 0 is the background."""
+    regions: Tensor
+    """(mask voxels,): indices into `labels`."""
+    names: Mapping[int, str]
+
+    @classmethod
+    def read(cls, files: tuple[Path, ...], template: Template, mask: Tensor) -> Self:
+        """`files` are a label image and, optionally, its table of names."""
+        labels, regions = labels_on_template(files[0], template)[mask].unique(return_inverse=True)
+        if not labels.any():
+            raise InputError(files[0], "labels no voxel of the analysis mask")
+        return cls(labels, regions, read_region_names(files[1]) if files[1:] else {})
+
+    def name(self, region: int) -> str | None:
+        label = int(self.labels[region])
+        return self.names.get(label, str(label)) if label else None
+
+
+def check_atlas(files: tuple[Path, ...]) -> None:
+    """Refuse now what would otherwise fail after all the work."""
+    if (count := len(read_labels(files[0]).unique()) - 1) > _MOST_REGIONS:
+        raise InputError(files[0], f"has {count} labels, and the limit is {_MOST_REGIONS}")
+    for table in files[1:]:
+        read_region_names(table)
 
 
 def read_labels(atlas: Path) -> Tensor:

@@ -10,12 +10,12 @@ from scipy.spatial.transform import Rotation
 from bids_odfglow.diffusion.series import PhaseEncoding
 from bids_odfglow.errors import DataError
 from bids_odfglow.io.formats.confounds import mean_framewise_displacement
+from bids_odfglow.io.formats.eddy import stage, why_not_fsl
 from bids_odfglow.io.formats.gradients import preprocessed_table, write_table
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
-from bids_odfglow.pipeline.fsl import correct_with_fsl, find_fsl, preprocess_with_fsl
+from bids_odfglow.io.fsl import correct_with_fsl, find_fsl
 from bids_odfglow.records.scans import Run, Scan, ScanName
-from bids_odfglow.steps.participant.fsl import stage, why_not_fsl
-from bids_odfglow.steps.participant.load import Loaded
+from bids_odfglow.steps.participant.preprocess import preprocess_scan
 from tests import fsl_stand_in
 from tests.fsl_stand_in import FSL_6_0_5, FSL_6_0_7, claimed_motion
 from tests.moving_head import BACKWARD, FORWARD, noisy, part, phantom, stored
@@ -45,10 +45,6 @@ def scratch(tmp_path):
 @pytest.fixture(scope="module")
 def scan():
     return noisy(phantom("2x0,12x1000", 6.0)[0])
-
-
-def loaded(runs, reverse=()):
-    return Loaded(tuple(runs), tuple(reverse), (), ())
 
 
 def reverse_b0s(series):
@@ -84,7 +80,7 @@ def test_the_step_writes_what_eddy_found(install, scratch, tmp_path, scan):
     install(FSL_6_0_5)
     runs = saved(scan, tmp_path, "dwi"), saved(reverse_b0s(scan), tmp_path, "epi")
     record = Scan(ScanName("01"), runs[:1], runs[1:])
-    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, True, CPU)
+    result = preprocess_scan(record, tmp_path / "out", scratch, "fsl", 50.0, True, CPU)
 
     sidecar = json.loads(result.sidecar.read_text())
     assert result.correction == sidecar["Correction"] == "fsl"
@@ -103,11 +99,11 @@ def test_results_come_back_in_the_scans_order_and_scanner_axes(
     late_b0 = np.argsort(scan.table.b0, kind="stable")
     series = stored(part(scan, late_b0), order, flipped)
     reverse = stored(reverse_b0s(scan), order, flipped)
-    corrected = correct_with_fsl(loaded([series], [reverse]), scratch, CPU)
+    corrected = correct_with_fsl([series], [reverse], scratch, CPU)
 
     assert torch.equal(corrected.series.signal, series.signal)
-    turns = Rotation.from_rotvec(corrected.confounds.rotations)
-    assert np.allclose(turns.apply(corrected.series.table.directions), series.table.directions)
+    rotations = Rotation.from_rotvec(corrected.confounds.rotations)
+    assert np.allclose(rotations.apply(corrected.series.table.directions), series.table.directions)
     # The first b0 went to the front, so eddy's volume 2 is the scan's volume 1.
     assert corrected.confounds.outlier_slices.nonzero()[0].tolist() == [1]
     assert not corrected.confounds.translations[series.table.b0.argmax()].any()
@@ -124,7 +120,7 @@ def test_results_come_back_in_the_scans_order_and_scanner_axes(
 def test_acqp_points_along_each_runs_phase_encoding(scratch, scan, order, flipped, readout):
     encodings = PhaseEncoding(1, 1, readout), PhaseEncoding(1, -1, 2 * readout)
     runs = [stored(replace(scan, encoding=encoding), order, flipped) for encoding in encodings]
-    stage(loaded(runs), scratch, CPU)
+    stage(runs, [], scratch, CPU)
 
     affine = read_header(scratch / "dwi.nii.gz").affine
     rows = fsl_stand_in.acquisitions(scratch / "acqp.txt")
@@ -139,9 +135,7 @@ def test_a_reverse_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
     shifted = scan.affine.copy()
     shifted[2, 3] += 12
     cropped = replace(reverse_b0s(scan), affine=shifted)
-    staged = stage(
-        loaded([scan], [replace(cropped, signal=cropped.signal[:, :, 2:])]), scratch, CPU
-    )
+    staged = stage([scan], [replace(cropped, signal=cropped.signal[:, :, 2:])], scratch, CPU)
 
     b0s = read_image(scratch / "b0s.nii.gz")[:, :, 2:]
     assert torch.allclose(b0s[..., :2], b0s[..., 2:], atol=0.02)
@@ -151,36 +145,36 @@ def test_a_reverse_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
 def test_threads_go_to_the_builds_that_take_them(install, scratch, scan, monkeypatch):
     install(FSL_6_0_7)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    correct_with_fsl(loaded([scan], [reverse_b0s(scan)]), scratch, CPU)
+    correct_with_fsl([scan], [reverse_b0s(scan)], scratch, CPU)
     assert "--nthr=3" in (scratch / "eddy_cpu.log").read_text()
     assert "--nthr" not in (scratch / "topup.log").read_text()
 
 
 def test_a_broken_cuda_build_gives_way_to_the_cpu(install, scratch, scan, monkeypatch):
     install(FSL_6_0_7)
-    lone, gpu = loaded([replace(scan, encoding=PhaseEncoding(axis=1))]), torch.device("cuda")
-    assert "susceptibility distortion" not in correct_with_fsl(lone, scratch, gpu).applied
+    lone, gpu = [replace(scan, encoding=PhaseEncoding(axis=1))], torch.device("cuda")
+    assert "susceptibility distortion" not in correct_with_fsl(lone, [], scratch, gpu).applied
     assert [log.name for log in scratch.glob("*.log")] == ["eddy_cuda.log"]
     monkeypatch.setenv("BROKEN_EDDIES", "eddy_cuda")
-    assert "ran on the CPU" in correct_with_fsl(lone, scratch, gpu).notes[-1]
+    assert "ran on the CPU" in correct_with_fsl(lone, [], scratch, gpu).notes[-1]
     monkeypatch.setenv("BROKEN_EDDIES", "eddy_cuda eddy_cpu")
     with pytest.raises(DataError, match=r"eddy_cpu failed \(cannot open libcudart.so\)"):
-        correct_with_fsl(lone, scratch, gpu)
+        correct_with_fsl(lone, [], scratch, gpu)
 
 
 def test_missing_metadata_is_not_made_up_for_eddy(scratch, tmp_path, scan):
     unsigned = replace(scan, encoding=PhaseEncoding(axis=1))
-    assert "polarity" in why_not_fsl(loaded([unsigned, unsigned]))
+    assert "polarity" in why_not_fsl([unsigned, unsigned], [])
     record = Scan(ScanName("01"), (saved(replace(scan, encoding=PhaseEncoding()), tmp_path, "a"),))
-    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, True, CPU)
+    result = preprocess_scan(record, tmp_path / "out", scratch, "fsl", 50.0, True, CPU)
     assert result.correction == "builtin"
     assert any(note.startswith("FSL was not used") for note in result.notes)
 
 
 def test_a_grid_of_b_values_is_not_passed_off_as_shells(scan):
     grid = replace(scan.table, bvals=300.0 * scan.table.weighted.cumsum() * scan.table.weighted)
-    assert why_not_fsl(loaded([scan])) is None
-    assert "shells" in why_not_fsl(loaded([replace(scan, table=grid)]))
+    assert why_not_fsl([scan], []) is None
+    assert "shells" in why_not_fsl([replace(scan, table=grid)], [])
 
 
 @pytest.mark.skipif(find_fsl(cuda=False) is None, reason="needs FSL's topup and eddy")
@@ -192,7 +186,7 @@ def test_real_fsl_brings_reverse_b0s_together(data, scratch, tmp_path, monkeypat
         paths = [stem.with_suffix(suffix) for suffix in (".nii.gz", ".bval", ".bvec")]
         runs.append(Run(stem.name, *paths, encoding=encoding))
     record = Scan(ScanName("xa30"), tuple(runs))
-    result = preprocess_with_fsl(record, tmp_path / "out", scratch, 50.0, False, CPU)
+    result = preprocess_scan(record, tmp_path / "out", scratch, "fsl", 50.0, False, CPU)
 
     mask, signal = read_mask(result.mask), read_image(result.dwi)
     before = (read_image(runs[0].image) - read_image(runs[1].image))[mask][:, 0].norm()

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from bids_odfglow.steps.model.folds import assign_folds
+from bids_odfglow.stats.folds import assign_folds
 
 FAMILIES = {f"{n:04}": f"family{n // 3 if n < 600 else n}" for n in range(1065)}
 

@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 import torch
 
+from bids_odfglow.diffusion.pairs import split_volumes
 from bids_odfglow.errors import OdfGlowError
+from bids_odfglow.io.bids.participants import read_participants
 from bids_odfglow.io.derivatives.group import group_folder, level_labels
 from bids_odfglow.io.formats.gradients import write_table
 from bids_odfglow.io.formats.images import write_image
-from bids_odfglow.pipeline.group import check_design
+from bids_odfglow.pipeline.cohort import Selection, check_design, choose_cohort, write_cohort
 from bids_odfglow.records.scans import Failure, Fits, Generated, Image, Preprocessed, ScanName
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.steps.group.cohort import choose_cohort, write_cohort
-from bids_odfglow.steps.group.contrast import permutations_of, read_contrast
-from bids_odfglow.steps.group.split_half import split_volumes
 
 LABELS = [f"{number:02}" for number in range(1, 13)]
 NAMES = [ScanName(label) for label in LABELS]
@@ -67,6 +66,24 @@ def generate(fits, models=("pretrained",) * 12, seen=()):
     ]
 
 
+def table_of(settings):
+    return read_participants(settings.bids_dir, settings.participants_file)
+
+
+def check(settings, names):
+    check_design(settings, table_of(settings), names)
+
+
+def choose(settings, *results):
+    return choose_cohort(settings, table_of(settings), *results)
+
+
+def drawn(settings, names):
+    """The contrast and its permutations, for scans that were all treated alike."""
+    selection = Selection(settings, table_of(settings), names)
+    return selection.draw([{}] * len(selection.names))[:2]
+
+
 def reasons(excluded):
     return {each.participant: each.reason for each in excluded}
 
@@ -75,8 +92,8 @@ def reasons(excluded):
 @pytest.mark.parametrize("spelling", ["f m", "female male", "Female MALE"])
 def test_sexes_in_any_spelling_are_the_same_two_groups(study, header, spelling):
     cells = [f"{cell} " for cell in spelling.split() * 6]
-    untidy = read_contrast(study({header: cells}, ids=LABELS), NAMES[::-1])
-    assert untidy == read_contrast(study(), NAMES)
+    untidy = drawn(study({header: cells}, ids=LABELS), NAMES[::-1])[0]
+    assert untidy == drawn(study(), NAMES)[0]
 
 
 def test_a_real_table_of_272(data, tmp_path):
@@ -87,10 +104,10 @@ def test_a_real_table_of_272(data, tmp_path):
         **{"group_by": "diagnosis", "levels": ("control", "schz"), "covariates": ("age", "sex")},
         participants_file=(table,),
     )
-    contrast, excluded = read_contrast(settings, names)
+    contrast, permutations = drawn(settings, names)
     assert contrast.levels == ("CONTROL", "SCHZ")
-    assert (len(contrast.members), len(excluded)) == (130 + 50, 92)
-    assert permutations_of(contrast, 10, 0).design.df == 180 - 4
+    assert len(contrast.members) == 130 + 50
+    assert permutations.design.df == 180 - 4
 
 
 def test_everyone_who_is_left_out_has_a_reason(study, scans, tmp_path):
@@ -100,7 +117,7 @@ def test_everyone_who_is_left_out_has_a_reason(study, scans, tmp_path):
         columns, ids, levels=("male", "f"), covariates=("age",), exclude=("sub-05",), max_motion=0.5
     )
     fits = scans(motion=[0.1] * 5 + [0.6] + [0.5] * 5 + [None])
-    cohort = choose_cohort(settings, fits, generate(fits, seen=["07"]), [Failure("14", "no b0")])
+    cohort = choose(settings, fits, generate(fits, seen=["07"]), [Failure("14", "no b0")])
     assert reasons(cohort.excluded) == {
         "01": "not in the participants' table",
         "02": "no value for sex",
@@ -120,9 +137,9 @@ def test_everyone_who_is_left_out_has_a_reason(study, scans, tmp_path):
 
 def test_codes_stay_codes_and_measurements_are_continuous(study):
     columns = {"sex": [2, 1] * 6, "age": AGES}
-    assert read_contrast(study(columns), NAMES)[0].levels == ("1", "2")
-    contrast, _ = read_contrast(study(columns, group_by="age"), NAMES)
-    tested = permutations_of(contrast, 10, 0).design.tested
+    assert drawn(study(columns), NAMES)[0].levels == ("1", "2")
+    _, permutations = drawn(study(columns, group_by="age"), NAMES)
+    tested = permutations.design.tested
     assert np.corrcoef(tested, AGES)[0, 1] == pytest.approx(1)
 
 
@@ -137,8 +154,8 @@ def test_codes_stay_codes_and_measurements_are_continuous(study):
 )
 def test_families_and_twins_come_from_the_table(study, scans, header, family, sizes):
     columns = {"sex": SEXES, "family_id": np.arange(12) // 2, header: ["MZ"] * 4 + ["dz", "DZ"] * 4}
-    cohort = choose_cohort(study(columns, family=family), scans(), ())
-    classes = permutations_of(cohort.contrast, 10, 0).design.classes
+    cohort = choose(study(columns, family=family), scans(), ())
+    classes = cohort.permutations.design.classes
     assert [each.members.shape for each in classes] == sizes
     assert any("who is a twin" in note for note in cohort.notes) == (len(sizes) == 1)
 
@@ -159,12 +176,25 @@ def test_families_and_twins_come_from_the_table(study, scans, header, family, si
 )
 def test_a_wrong_design_fails_before_any_work(study, options, message):
     with pytest.raises(OdfGlowError, match=re.escape(message)):
-        check_design(study(**options), NAMES)
+        check(study(**options), NAMES)
+
+
+def test_a_contrast_holds_no_covariate_or_family_id_and_yet_changes_with_them(study):
+    def contrast(ages, seed=0):
+        ids = [f"clan{9 - n // 2}" for n in range(12)]
+        columns = {"sex": SEXES, "age": [f"{age}.4321" for age in ages], "family_id": ids}
+        return drawn(study(columns, covariates=("age",), random_seed=seed), NAMES)[0]
+
+    first = contrast(AGES)
+    assert not re.search(r"clan|\.4321", repr(first))
+    assert [member.family for member in first.members] == list("112233445566")
+    assert first == contrast(AGES)
+    assert len({first, contrast([32, *AGES[1:]]), contrast(AGES, seed=1)}) == 3
 
 
 def test_one_scan_a_participant(study):
     with pytest.raises(OdfGlowError, match=r"sub-01_ses-a and sub-01_ses-b.*--session-label"):
-        check_design(study(), [ScanName("01", "a"), ScanName("01", "b"), *NAMES[1:]])
+        check(study(), [ScanName("01", "a"), ScanName("01", "b"), *NAMES[1:]])
 
 
 @pytest.mark.parametrize(
@@ -180,13 +210,13 @@ def test_one_scan_a_participant(study):
 def test_groups_that_were_treated_differently_are_refused(study, scans, varying, models, aspect):
     fits = scans(**varying)
     with pytest.raises(OdfGlowError, match=f"confounded with the {aspect}.*6 F, 0 M"):
-        choose_cohort(study(), fits, generate(fits, models))
+        choose(study(), fits, generate(fits, models))
 
 
 def test_labels_stay_within_folds_and_protocols(study, scans):
     fits = scans(protocol=["a"] * 4 + ["b"] * 8)
-    cohort = choose_cohort(study(), fits, generate(fits, ["fold-0"] * 8 + ["fold-1"] * 4))
-    orders = permutations_of(cohort.contrast, 10_000, 0).orders
+    cohort = choose(study(), fits, generate(fits, ["fold-0"] * 8 + ["fold-1"] * 4))
+    orders = cohort.permutations.orders
     assert len(orders) == 6**3
     assert (orders // 4 == np.arange(12) // 4).all()
     assert sum("The scans differ in" in note for note in cohort.notes) == 2
@@ -194,10 +224,10 @@ def test_labels_stay_within_folds_and_protocols(study, scans):
 
 def test_a_few_lost_volumes_are_no_other_protocol(study, scans):
     fits = scans(long=["5x0,58x1500", "5x0,50x1500", *["single"] * 10])
-    cohort = choose_cohort(study(), fits, ())
+    cohort = choose(study(), fits, ())
     blocks = [member.block for member in cohort.contrast.members]
     assert blocks[0] == blocks[2] != blocks[1]
-    assert cohort.notes[-1].endswith("adds nothing to the test: sub-02.")
+    assert "adds nothing to the test: sub-02." in " ".join(cohort.notes)
 
 
 def test_only_measures_that_everyone_has_are_tested(study, scans):
@@ -205,23 +235,23 @@ def test_only_measures_that_everyone_has_are_tested(study, scans):
     short = [replace(fits, reference=None) for fits in long]
     mixed = short[:2] + long[2:]
     for fits in (mixed, short):
-        cohort = choose_cohort(study(split_half=True), fits, generate(fits))
+        cohort = choose(study(split_half=True), fits, generate(fits))
         assert cohort.measures == ("generated", "analytic", "tensor", "fa")
         assert (len(cohort.fits), cohort.split_half) == (12, False)
-    assert len(choose_cohort(study(exclude=("01", "02")), mixed, generate(mixed)).measures) == 5
-    assert "generated" not in choose_cohort(study(), long, ()).measures
-    some = choose_cohort(study(), long, generate(long[:10]))
+    assert len(choose(study(exclude=("01", "02")), mixed, generate(mixed)).measures) == 5
+    assert "generated" not in choose(study(), long, ()).measures
+    some = choose(study(), long, generate(long[:10]))
     assert reasons(some.excluded) == {"11": "no generated ODF", "12": "no generated ODF"}
 
 
 def test_a_cohort_too_small_to_reach_significance_says_so(study, scans):
-    cohort = choose_cohort(study(exclude=LABELS[6:]), scans(), ())
+    cohort = choose(study(exclude=LABELS[6:]), scans(), ())
     assert "No p-value can fall below 0.1," in " ".join(cohort.notes)
 
 
 def test_a_motion_limit_needs_motion(study, scans):
     with pytest.raises(OdfGlowError, match="no scan has them"):
-        choose_cohort(study(max_motion=1), scans(), ())
+        choose(study(max_motion=1), scans(), ())
 
 
 def test_halves_share_nothing_and_each_covers_the_sphere(study, scans):
@@ -234,8 +264,8 @@ def test_halves_share_nothing_and_each_covers_the_sphere(study, scans):
             moments = np.linalg.eigvalsh(directions.T @ directions / len(directions))
             np.testing.assert_allclose(moments, 1 / 3, atol=0.05)
     settings = replace(study(), split_half=True)
-    assert choose_cohort(settings, scans(), ()).split_half
-    assert not choose_cohort(settings, scans(long=["5x0,50x1500"] * 12), ()).split_half
+    assert choose(settings, scans(), ()).split_half
+    assert not choose(settings, scans(long=["5x0,50x1500"] * 12), ()).split_half
 
 
 def test_users_text_cannot_leave_its_folder_or_collide(tmp_path):

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +15,10 @@ import numpy as np
 import torch
 from nipype.interfaces import fsl
 
-from bids_odfglow.diffusion.correction import Corrected, correct
-from bids_odfglow.errors import DataError, SettingsError, blaming
-from bids_odfglow.records.scans import Preprocessed, Scan
-from bids_odfglow.steps.participant import fsl as files
-from bids_odfglow.steps.participant.load import Loaded, load_scan
-from bids_odfglow.steps.participant.preprocess import finish_scan
+from bids_odfglow.diffusion.correction import Corrected
+from bids_odfglow.diffusion.series import Series
+from bids_odfglow.errors import DataError, SettingsError
+from bids_odfglow.io.formats import eddy as files
 
 # From FSL 6.0.6, up to 6.0.5, and before 5.0.10. Since 6.0.6 `eddy` is a script that would take a
 # GPU that the job was not given, so it comes last.
@@ -49,52 +48,39 @@ def find_fsl(cuda: bool) -> Fsl | None:
     return None
 
 
-def preprocess_with_fsl(
-    scan: Scan,
-    out: Path,
-    scratch: Path,
-    b0_threshold: float,
-    trust_gradients: bool,
-    device: torch.device,
-) -> Preprocessed:
-    """Correct a scan with FSL or, where its metadata rules eddy out, with the built-in method."""
-    loaded = load_scan(scan, b0_threshold)
-    with blaming(scan.runs[0].image):
-        if reason := files.why_not_fsl(loaded):
-            corrected = correct(loaded.runs, loaded.reverse, device)
-            notes = (f"FSL was not used: {reason}.", *corrected.notes)
-            corrected = replace(corrected, notes=notes)
-        else:
-            corrected = correct_with_fsl(loaded, scratch, device)
-    return finish_scan(
-        scan, loaded, corrected, out, "builtin" if reason else "fsl", trust_gradients
-    )
-
-
-def correct_with_fsl(loaded: Loaded, scratch: Path, device: torch.device) -> Corrected:
+def correct_with_fsl(
+    runs: Sequence[Series], reverse: Sequence[Series], scratch: Path, device: torch.device
+) -> Corrected:
     """Run topup on a reverse phase-encoded pair, if any, then eddy. Logs stay in `scratch`."""
     found = find_fsl(cuda=device.type == "cuda")
     if found is None:
         raise SettingsError("FSL's eddy and topup are not on this node's PATH or in its FSLDIR")
-    staged = files.stage(loaded, scratch.absolute(), device)
+    staged = files.stage(runs, reverse, scratch.absolute(), device)
     with chdir(scratch):
         if staged.has_field:
             _run(_topup(staged), found.topup, torch.get_num_threads())
-        if found.eddy_cuda:
-            try:
-                _run(_eddy(staged), found.eddy_cuda, 1)
-            except DataError as error:
-                # Commonly, the build does not match the node's CUDA libraries.
-                if not found.eddy_cpu:
-                    raise
-                staged = replace(staged, notes=(*staged.notes, f"eddy ran on the CPU, as {error}."))
-                found = replace(found, eddy_cuda=None)
-        if found.eddy_cpu and not found.eddy_cuda:
-            _run(_eddy(staged), found.eddy_cpu, torch.get_num_threads())
-    corrected = files.collect(staged, loaded.runs[0])
+        notes = _run_eddy(staged, found)
+    corrected = files.collect(staged, runs[0])
     for image in scratch.glob("*.nii.gz"):
         image.unlink()
-    return corrected
+    return replace(corrected, notes=(*corrected.notes, *notes))
+
+
+def _run_eddy(staged: files.Staged, found: Fsl) -> list[str]:
+    """Run the CUDA build or, failing that, the CPU's. Returns notes for the user."""
+    notes = []
+    if found.eddy_cuda:
+        try:
+            _run(_eddy(staged), found.eddy_cuda, 1)
+            return []
+        except DataError as error:
+            # Commonly, the build does not match the node's CUDA libraries.
+            if not found.eddy_cpu:
+                raise
+            notes.append(f"eddy ran on the CPU, as {error}.")
+    assert found.eddy_cpu, "an installation has one build or the other"
+    _run(_eddy(staged), found.eddy_cpu, torch.get_num_threads())
+    return notes
 
 
 class _Topup(fsl.TOPUP):  # type: ignore[misc]

@@ -1,24 +1,20 @@
 """A scan's runs, read into memory in one storage order and on one intensity scale."""
 
-import hashlib
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bids_odfglow.diffusion.correction import join_runs
+from bids_odfglow.diffusion.correction.gain import match_gains
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.diffusion.storage import Reordering
-from bids_odfglow.diffusion.tensor import tensor_design
-from bids_odfglow.errors import DataError, InputError, blaming
+from bids_odfglow.diffusion.storage import Reordering, voxel_hash
+from bids_odfglow.diffusion.tensor import supports_tensor, tensor_design
+from bids_odfglow.errors import InputError, blaming
 from bids_odfglow.io.formats.gradients import acquired_table, listed, run_table
 from bids_odfglow.io.formats.images import empty_image, read_header, read_volumes
 from bids_odfglow.records.scans import Run, Scan
 
-_SAME_SCALE = 0.02
 _B0_BRIGHTNESS = 0.75
 """A volume with no table is a b0 only if it is at least this share as bright as the brightest."""
 
@@ -47,18 +43,10 @@ def load_scan(scan: Scan, b0_threshold: float) -> Loaded:
         raise InputError(first.image, f"{cause}. {' '.join(notes)}")
     reverse = [_b0s(_read_run(run, b0_threshold, like, notes), run, notes) for run in scan.reverse]
     hashes = tuple(voxel_hash(series) for series in runs)
-    if len(runs) + len(reverse) > 1:
-        with blaming(first.image):
-            _match_intensities([*runs, *reverse], [*scan.runs, *scan.reverse], notes)
+    names = [run.image.name for run in (*scan.runs, *scan.reverse)]
+    with blaming(first.image):
+        notes += match_gains([*runs, *reverse], names)
     return Loaded(tuple(runs), tuple(reverse), hashes, tuple(notes))
-
-
-def supports_tensor(table: GradientTable) -> bool:
-    try:
-        tensor_design(table)
-    except DataError:
-        return False
-    return True
 
 
 def _read_run(run: Run, b0_threshold: float, like: Floats, notes: list[str]) -> Series:
@@ -108,49 +96,3 @@ def _b0s(series: Series, run: Run, notes: list[str]) -> Series:
     return replace(
         series, signal=series.signal[..., torch.from_numpy(chosen)], table=series.table[chosen]
     )
-
-
-def _match_intensities(series: list[Series], runs: list[Run], notes: list[str]) -> None:
-    """Undo, in place, the gain that a scanner sets anew for each run."""
-    target = next(each for each in series if each.table.b0.any())
-    for each, run in zip(series, runs, strict=True):
-        scale = 1.0 if each is target else _scale_onto(target, each)
-        if scale is None:
-            notes.append(f"{run.image.name} has no b0 to compare, so its intensity was kept.")
-        elif not math.isclose(scale, 1, rel_tol=_SAME_SCALE):
-            each.signal.mul_(scale)
-            notes.append(f"{run.image.name} was scaled by {scale:.3g} to match in b0.")
-
-
-def _scale_onto(target: Series, series: Series) -> float | None:
-    """The ratio of two runs' b0s, summed over as much of the head as both cover.
-
-    Distortion moves signal and keeps its sum. The runs are aligned first, as brightness varies
-    through the head.
-    """
-    if not series.table.b0.any():
-        return None
-    joined = join_runs([_mean_b0(target), _mean_b0(series)], torch.device("cpu")).series.signal
-    shared = joined[(joined > 0).all(-1)]
-    head = shared[(shared >= shared.mean(0) / 2).any(-1)].double().sum(0)
-    return float(head[0] / head[1]) if head.all() else None
-
-
-def _mean_b0(series: Series) -> Series:
-    b0s = series.table.b0
-    mean = series.signal[..., torch.from_numpy(b0s)].mean(-1, keepdim=True)
-    return replace(series, signal=mean, table=series.table[b0s][:1])
-
-
-def voxel_hash(series: Series) -> str:
-    """Of the voxels alone, so the same whatever the file's name, compression and storage order."""
-    to_ras, digest = Reordering.between(series.affine), hashlib.sha256()
-    for volume in series.signal.unbind(-1):
-        digest.update(_sample(to_ras.values(volume)).numpy().data)
-    return digest.hexdigest()
-
-
-def _sample(volume: Tensor) -> Tensor:
-    """Slices enough to tell scans apart. Adding zero makes the two signed zeros one."""
-    slices = volume.permute(2, 1, 0)[:: 1 + volume.shape[2] // 32]
-    return torch.add(slices, 0.0).contiguous()

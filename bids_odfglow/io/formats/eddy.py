@@ -20,7 +20,6 @@ from bids_odfglow.errors import DataError
 from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.io.formats.gradients import write_table
 from bids_odfglow.io.formats.images import empty_image, read_header, read_volumes, write_image
-from bids_odfglow.steps.participant.load import Loaded
 
 # Relative to the scratch folder, whose path FSL must never see: it may hold spaces.
 DWI, BVAL, BVEC, MASK, B0S = "dwi.nii.gz", "dwi.bval", "dwi.bvec", "mask.nii.gz", "b0s.nii.gz"
@@ -50,9 +49,9 @@ class Staged:
     notes: tuple[str, ...]
 
 
-def why_not_fsl(loaded: Loaded) -> str | None:
+def why_not_fsl(runs: Sequence[Series], reverse: Sequence[Series]) -> str | None:
     """What keeps eddy from a scan, if anything does."""
-    runs, used = loaded.runs, _used(loaded)
+    used = _used(runs, reverse)
     if any(run.encoding.axis is None for run in runs):
         return "eddy needs the phase-encoding axis, which a sidecar lacks"
     if len(runs) > 1 and any(run.encoding.polarity is None for run in runs):
@@ -70,9 +69,12 @@ def why_not_fsl(loaded: Loaded) -> str | None:
     return why_unregistrable(runs)
 
 
-def stage(loaded: Loaded, folder: Path, device: torch.device) -> Staged:
+def stage(
+    runs: Sequence[Series], reverse: Sequence[Series], folder: Path, device: torch.device
+) -> Staged:
     """Write the inputs of eddy and, if there is a reverse phase-encoded pair, of topup."""
-    first, used, pair = loaded.runs[0], _used(loaded), reverse_pair(loaded.runs, loaded.reverse)
+    first, used, pair = runs[0], _used(runs, reverse), reverse_pair(runs, reverse)
+    has_field = not isinstance(pair, str)
     notes = [pair] if isinstance(pair, str) else []
     moved = [_on_grid(series, first, device) for series in used]
     if any(new is not old for new, old in zip(moved, used, strict=True)):
@@ -89,9 +91,9 @@ def stage(loaded: Loaded, folder: Path, device: torch.device) -> Staged:
         return signal
 
     # Both programs refer all to their first volume, so that must be the same b0.
-    table = GradientTable.joined([series.table for series in moved[: len(loaded.runs)]])
+    table = GradientTable.joined([series.table for series in moved[: len(runs)]])
     volumes = np.argsort(np.arange(len(table)) != table.b0.argmax(), kind="stable")
-    sources = [(run, v) for run, series in enumerate(loaded.runs) for v in range(len(series.table))]
+    sources = [(run, v) for run, series in enumerate(runs) for v in range(len(series.table))]
     signal = write(DWI, [sources[volume] for volume in volumes])
     write_table(folder / BVAL, folder / BVEC, table[volumes], affine)
     # The mask only picks the voxels that eddy learns from, and must hold the undistorted brain.
@@ -99,7 +101,7 @@ def stage(loaded: Loaded, folder: Path, device: torch.device) -> Staged:
     write_image(folder / MASK, torch.from_numpy(ndimage.binary_dilation(mask)), affine)
 
     b0s = [(run, v) for run, s in enumerate(used) for v in np.flatnonzero(s.table.b0)[:_B0S_A_RUN]]
-    if not isinstance(pair, str):
+    if has_field:
         write(B0S, b0s)
     owners = [run for run, _ in b0s]
     np.savetxt(folder / ACQP, _acquisition_rows(used, reordering)[owners], fmt="%d %d %d %.6f")
@@ -109,7 +111,6 @@ def stage(loaded: Loaded, folder: Path, device: torch.device) -> Staged:
         for run, _ in sources
     ]
     np.savetxt(folder / INDEX, np.array(rows)[None, volumes] + 1, fmt="%d")
-    has_field = not isinstance(pair, str)
     return Staged(folder, reordering, shape, affine, volumes, table, has_field, tuple(notes))
 
 
@@ -131,24 +132,25 @@ def collect(staged: Staged, first: Series) -> Corrected:
     motion = _read(staged, "parameters", count)[back]
     if not (np.isfinite(directions).all() and np.isfinite(motion).all()):
         raise DataError("eddy's estimates are not finite; try --correction builtin")
-    # FSL turns clockwise, Rx Ry Rz, about the centre of the image and along the vectors' axes.
-    turns = axes @ Rotation.from_euler("XYZ", -motion[:, 3:6]).as_matrix() @ axes.T
+    # FSL rotates clockwise, Rx Ry Rz, about the centre of the image and along the vectors' axes.
+    rotations = axes @ Rotation.from_euler("XYZ", -motion[:, 3:6]).as_matrix() @ axes.T
     confounds = Confounds(
         translations=motion[:, :3] @ axes.T,
-        rotations=Rotation.from_matrix(turns).as_rotvec(),
+        rotations=Rotation.from_matrix(rotations).as_rotvec(),
         outlier_slices=np.count_nonzero(_read(staged, "outlier_map", count, 1)[back], axis=1),
     )
     applied = [results.MOTION, results.EDDY_CURRENTS, results.DROPOUT]
-    applied += [results.SUSCEPTIBILITY] * staged.has_field
+    if staged.has_field:
+        applied.append(results.SUSCEPTIBILITY)
     series = Series(signal, first.affine, replace(staged.table, directions=directions))
     return Corrected(series, confounds, staged.notes, tuple(applied))
 
 
-def _used(loaded: Loaded) -> list[Series]:
+def _used(runs: Sequence[Series], reverse: Sequence[Series]) -> list[Series]:
     """The runs and, if they help to give a field, the reverse phase-encoded runs."""
-    if isinstance(reverse_pair(loaded.runs, loaded.reverse), str):
-        return list(loaded.runs)
-    return [*loaded.runs, *(s for s in loaded.reverse if s.shift_per_hertz is not None)]
+    if isinstance(reverse_pair(runs, reverse), str):
+        return list(runs)
+    return [*runs, *(s for s in reverse if s.shift_per_hertz is not None)]
 
 
 def _on_grid(series: Series, first: Series, device: torch.device) -> Series:

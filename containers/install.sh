@@ -59,7 +59,6 @@ rm -rf /var/lib/apt/lists/*
 
 # A missing piece should fail the build, and not a job a week later.
 cd /
-test -x "$prefix/bin/bids-validator-deno"
 "$prefix/bin/python" - "$TORCH" <<'PYTHON'
 import sys
 

@@ -4,12 +4,18 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ftfy
+import chardet
 
 from bids_odfglow.errors import InputError
 
 MAX_TEXT_BYTES = 64 * 2**20
 _NOT_TEXT = "is not a text file; save it as plain text in UTF-8"
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "mac-roman", "koi8-r"),
+    *(f"cp{page}" for page in (932, 949, *range(1250, 1258))),
+    *("gb18030", "big5"),
+)
+"""Those in which editors and spreadsheets save. Rarer ones would win on short texts by chance."""
 
 
 def existing(path: Path) -> Path:
@@ -29,13 +35,15 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(path, f"cannot be read ({error.strerror})") from error
+    encoding = chardet.detect(
+        content, max_bytes=limit, include_encodings=_ENCODINGS, no_match_encoding=None
+    )["encoding"]
+    if encoding is None:
+        raise InputError(path, _NOT_TEXT)
     try:
-        text = ftfy.guess_bytes(content)[0].removeprefix("\ufeff")
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(path, _NOT_TEXT) from error
-    if "\0" in text:
-        raise InputError(path, _NOT_TEXT)
-    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bids_odfglow.errors import InputError, SettingsError
-from bids_odfglow.io.bids.validation import validate
 from bids_odfglow.io.files import check_writable
 from bids_odfglow.io.formats.models import load_model
 from bids_odfglow.io.fsl import find_fsl
@@ -51,7 +50,7 @@ def check(settings: Settings) -> Checked:
 
         check_design(settings, plan.table, [planned.name for planned in plan.chosen])
     if not (settings.skip_bids_validation or settings.reports_only):
-        failures += validate(settings, sorted({each.name.participant for each in plan.chosen}))
+        failures += plan.misnamed()
     return Checked(plan, resources, correction, tuple(failures))
 
 

@@ -16,7 +16,7 @@ from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.pairs import reference_of
 from bids_odfglow.diffusion.short_scan import Draw, draw_short_scan, same_protocol
 from bids_odfglow.errors import InputError, OdfGlowError, SettingsError, blaming
-from bids_odfglow.io.bids.dataset import open_dataset
+from bids_odfglow.io.bids.dataset import RawDataset, open_dataset
 from bids_odfglow.io.bids.participants import families, numbered, read_participants
 from bids_odfglow.io.formats.gradients import acquired_table
 from bids_odfglow.io.formats.images import read_header
@@ -78,6 +78,14 @@ class Plan:
         """Those of the chosen participants whose files could not even be listed."""
         found = (self.scans(label) or self._found[label] for label in self.participants)
         return [each for each in found if isinstance(each, Failure)]
+
+    def misnamed(self) -> list[Failure]:
+        """Those of the other chosen participants whose diffusion images BIDS's rules refuse."""
+        if type(self.dataset) is not RawDataset:
+            return []
+        failed = {failure.participant for failure in self.failures()}
+        labels = (label for label in self.participants if label not in failed)
+        return self.dataset.misnamed(labels, self.settings.session_label)
 
     def draw(self, planned: Planned) -> Draw | None:
         """A long scan's draw is that of the dataset's first scan on the same protocol."""

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -33,8 +32,6 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(bids, expected, tmp_
     subprocess.run([*pip, "--python", python, "install", "--no-deps", wheel], check=True)
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for name in ("bids-validator-deno", "deno"):
-        (venv / "bin" / name).symlink_to(Path(sys.executable).with_name(name))
 
     # As on a cluster: no HOME to write to, and another tool's Nipype settings lying about.
     (tmp_path / "nipype.cfg").write_text("[logging]\nlog_to_file = true\nlog_directory = /no/such")

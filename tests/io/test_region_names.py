@@ -1,7 +1,7 @@
 import pytest
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.formats.region_names import read_region_names
+from bids_odfglow.io.formats.atlas import read_region_names
 
 
 @pytest.mark.parametrize(

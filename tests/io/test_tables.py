@@ -117,3 +117,26 @@ def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
 def test_a_short_utf8_table_is_never_taken_for_a_windows_one(tmp_path):
     table = read(tmp_path, "participant_id\t组\nsub-01\t男\nsub-02\t女\n")
     assert table["组"].tolist() == ["男", "女"]
+
+
+@pytest.mark.parametrize(
+    ("sites", "legacy"),
+    [
+        ("Łódź Kraków Gdańsk", "cp1250"),
+        ("Москва Казань Пермь", "cp1251"),
+        ("Москва Казань Пермь", "koi8_r"),
+        ("北京 上海 广州", "gbk"),
+    ],
+)
+def test_polish_russian_and_chinese_text_is_read_as_written(tmp_path, sites, legacy):
+    rows = zip(("01", "02", "ab"), sites.split(), strict=True)
+    text = "participant_id;site\r\n" + "".join(f"sub-{x};{site}\r\n" for x, site in rows)
+    for encoding in (legacy, "utf-8", "utf-16"):
+        assert read(tmp_path, text, encoding=encoding)["site"].tolist() == sites.split()
+
+
+@pytest.mark.parametrize("delimiter", "\t;")
+def test_a_comma_in_a_columns_name_is_no_delimiter(tmp_path, delimiter):
+    text = "participant_id\tweight, kg\nsub-01\t70,5\n".replace("\t", delimiter)
+    assert cells(read(tmp_path, text), "weight, kg") == {"01": "70,5"}
+    assert read(tmp_path, "participant_id\nsub-01\n").index.tolist() == ["01"]

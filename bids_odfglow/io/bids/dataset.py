@@ -3,30 +3,28 @@
 Headers, tables and sidecars are read only for the participant who is asked for, and voxels never.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.bids.index import Index
+from bids_odfglow.io.bids.index import Index, is_valid_name
 from bids_odfglow.io.bids.joining import TENSOR_DIRECTIONS, Acquisition, assemble_scans, names_runs
 from bids_odfglow.io.bids.masks import MaskFolder, best_mask
-from bids_odfglow.io.bids.names import (
-    IMAGE_EXTENSIONS,
-    BidsFile,
-    children,
-    files_in,
-    inherited,
-    session_folders,
-)
+from bids_odfglow.io.bids.names import IMAGE_EXTENSIONS, BidsFile, children, files_in
 from bids_odfglow.io.bids.sidecars import Metadata
 from bids_odfglow.io.formats.gradients import run_table
 from bids_odfglow.io.formats.images import read_header
 from bids_odfglow.io.text import existing, read_json
-from bids_odfglow.records.scans import Run, Scan, ScanName
+from bids_odfglow.records.scans import Failure, Run, Scan, ScanName
 from bids_odfglow.settings import Settings
+
+_OR_SKIP = "or add --skip-bids-validation"
+_FORM = "sub-<label>/[ses-<label>/]dwi/sub-<label>[_ses-<label>][_acq-][_dir-][_run-]_dwi.nii.gz"
 
 
 class Dataset(ABC):
@@ -64,78 +62,68 @@ class RawDataset(Dataset):
         self._index = Index(
             root, settings.participant_label, settings.bids_filter_file, settings.bids_database_dir
         )
+        self._files_in = cache(files_in)
 
     @cached_property
     def participants(self) -> tuple[str, ...]:
         return tuple(sorted(path.name.removeprefix("sub-") for path in _subjects(self.root)))
 
-    @cached_property
-    def _top_files(self) -> list[BidsFile]:
-        return files_in(self.root)
+    def misnamed(self, participants: Iterable[str], sessions: Sequence[str]) -> list[Failure]:
+        """A misnamed image would be missed, or taken for another session's, and no reader notices.
+
+        Contents are left to the readers, which accept more than BIDS does and name each cause.
+        """
+        description = self.root / "dataset_description.json"
+        if not description.exists():
+            raise InputError(description, f"is missing, and BIDS requires it; add it, {_OR_SKIP}")
+        derivative = read_json(description).get("DatasetType") == "derivative"
+        failures = []
+        for label in participants:
+            for path in filter(_is_diffusion, self._index.images(label)):
+                chosen = not sessions or self._session_of(path) in (None, *sessions)
+                if chosen and not is_valid_name(self._source(path), derivative):
+                    cause = f"is not a valid BIDS name, such as {_FORM}; rename it, {_OR_SKIP}"
+                    failures.append(Failure(label, f"{path}: {cause}"))
+                    break
+        return failures
 
     def _find(self, participant: str) -> Iterator[Scan]:
-        home = self.root / f"sub-{participant}"
-        for session, folder in session_folders(home):
-            files = [*self._top_files, *files_in(home), *(files_in(folder) if session else [])]
-            name = ScanName(participant, session)
-            yield from self._session(name, folder, [*files, *files_in(folder / "dwi")])
+        sessions = defaultdict(list)
+        for path in self._index.images(participant):
+            image = BidsFile.parsed(path)
+            if image and image.is_image and image.entities.get("part", "mag") == "mag":
+                sessions[self._session_of(path)].append(image)
+        for session, images in sessions.items():
+            yield from self._scans_of(ScanName(participant, session), images)
 
-    def _session(self, name: ScanName, folder: Path, files: list[BidsFile]) -> Iterator[Scan]:
-        images = self._images(files, "dwi", "dwi")
-        for image in images:
+    def _scans_of(self, name: ScanName, images: Sequence[BidsFile]) -> Iterator[Scan]:
+        runs = []
+        for image in _of_kind(name, images, "dwi", "dwi"):
             # Participants' folders are often copied without the description that names the maker.
-            if _is_qsipreps(image) and inherited(image, ".b", files):
+            if _is_qsipreps(image) and self._inherited(image, ".b"):
                 raise InputError(image.path, "is QSIPrep's output; add --input-type qsiprep")
-        runs = [self._acquisition(image, files) for image in images]
+            runs.append(self._acquisition(image))
         if not runs:
             return
-        files = [*files, *files_in(folder / "fmap")]
-        fieldmaps = [self._acquisition(epi, files) for epi in self._meant_for(runs, files, "epi")]
+
+        def fieldmaps(suffix: str) -> list[BidsFile]:
+            """Less those of other modalities, which may be broken or never fetched."""
+            found = _of_kind(name, images, "fmap", suffix)
+            return [each for each in found if names_runs(self._metadata(each), runs) is not False]
+
         notes = [
             f"{image.path.name} was not used: only reverse phase encoding corrects distortion."
             for suffix in ("phasediff", "phase1", "fieldmap")
-            for image in self._meant_for(runs, files, suffix)
+            for image in fieldmaps(suffix)
         ]
-        for scan in assemble_scans(name, runs, fieldmaps, self._b0_threshold):
+        epis = [self._acquisition(image) for image in fieldmaps("epi")]
+        for scan in assemble_scans(name, runs, epis, self._b0_threshold):
             yield replace(scan, notes=(*scan.notes, *notes))
 
-    def _meant_for(
-        self, runs: Sequence[Acquisition], files: Sequence[BidsFile], suffix: str
-    ) -> Iterator[BidsFile]:
-        """Field maps, less those of other modalities, which may be broken or never fetched."""
-        for image in self._images(files, "fmap", suffix):
-            if names_runs(_metadata(image, files), runs) is not False:
-                yield image
-
-    def _images(self, files: Sequence[BidsFile], datatype: str, suffix: str) -> list[BidsFile]:
-        images = [
-            file
-            for file in files
-            if file.is_image
-            and (file.path.parent.name, file.suffix) == (datatype, suffix)
-            and file.entities.get("part", "mag") == "mag"
-            and self._is_indexed(file.path.relative_to(self.root))
-        ]
-        for index, image in enumerate(images):
-            owner = image.path.relative_to(self.root).parts[0]
-            if not image.path.name.startswith(f"{owner}_"):
-                raise InputError(
-                    image.path, f"lies in {owner}, but is not named so; move or rename it"
-                )
-            for twin in images[:index]:
-                if {**twin.entities, "part": "mag"} == {**image.entities, "part": "mag"}:
-                    raise InputError(image.path, f"is the same run as {twin.path.name}; keep one")
-        return images
-
-    def _is_indexed(self, source: Path) -> bool:
-        return source in self._index.images(source.parts[0].removeprefix("sub-"))
-
-    def _acquisition(self, image: BidsFile, files: Sequence[BidsFile]) -> Acquisition:
-        header = read_header(image.path)
-        metadata = _metadata(image, files)
-        source = image.path.relative_to(self.root).as_posix()
-        bare = Run(source, image.path, encoding=metadata.phase_encoding())
-        run = self._with_tables(bare, image, files)
+    def _acquisition(self, image: BidsFile) -> Acquisition:
+        header, metadata = read_header(image.path), self._metadata(image)
+        bare = Run(self._source(image.path), image.path, encoding=metadata.phase_encoding())
+        run = self._with_tables(bare, image)
         try:
             table = run_table(run, self._b0_threshold).table
         except InputError as error:
@@ -146,21 +134,46 @@ class RawDataset(Dataset):
             run, table = bare, run_table(bare, self._b0_threshold).table
         return Acquisition(run, image.entities, header, table, metadata)
 
-    def _with_tables(self, run: Run, image: BidsFile, files: Sequence[BidsFile]) -> Run:
-        bval, bvec = (inherited(image, extension, files) for extension in (".bval", ".bvec"))
-        return replace(
-            run, bval=bval[-1].path if bval else None, bvec=bvec[-1].path if bvec else None
-        )
+    def _with_tables(self, run: Run, image: BidsFile) -> Run:
+        bval, bvec = (self._inherited(image, extension) for extension in (".bval", ".bvec"))
+        return replace(run, bval=bval[-1] if bval else None, bvec=bvec[-1] if bvec else None)
+
+    def _metadata(self, image: BidsFile) -> Metadata:
+        return Metadata.merged(self._inherited(image, ".json"))
+
+    def _inherited(self, image: BidsFile, extension: str) -> list[Path]:
+        """The files that apply to an image by BIDS's inheritance principle, the nearest last."""
+        applying = [
+            file
+            for file in self._around(image.path)
+            if (file.suffix, file.extension) == (image.suffix, extension)
+            and file.applies_to(image.entities)
+        ]
+        applying.sort(key=lambda file: (len(file.path.parts), len(file.entities)))
+        return [file.path for file in applying]
+
+    def _around(self, image: Path) -> list[BidsFile]:
+        """The files of each folder from the dataset's top down to an image's own."""
+        folders = reversed(image.relative_to(self.root).parents)
+        return [file for folder in folders for file in self._files_in(self.root / folder)]
+
+    def _source(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def _session_of(self, path: Path) -> str | None:
+        match = re.search(r"/ses-([^/]+)/", self._source(path))
+        return match[1] if match else None
 
 
 class QsiprepDataset(RawDataset):
     """QSIPrep's corrected images, in the participant's own space."""
 
-    def _session(self, name: ScanName, folder: Path, files: list[BidsFile]) -> Iterator[Scan]:
-        images = self._images(files, "dwi", "dwi")
-        runs = [self._acquisition(image, files) for image in images if _is_qsipreps(image)]
+    def _scans_of(self, name: ScanName, images: Sequence[BidsFile]) -> Iterator[Scan]:
+        corrected = filter(_is_qsipreps, _of_kind(name, images, "dwi", "dwi"))
+        runs = [self._acquisition(image) for image in corrected]
         for scan in assemble_scans(name, runs, [], self._b0_threshold) if runs else []:
             first = next(run for run in runs if run.run == scan.runs[0])
+            files = self._around(first.run.image)
             confounds = [
                 existing(file.path)
                 for file in files
@@ -171,12 +184,11 @@ class QsiprepDataset(RawDataset):
             own = confounds[0] if len(confounds) == len(scan.runs) == 1 else None
             yield replace(scan, mask=best_mask(scan, files), confounds=own)
 
-    def _with_tables(self, run: Run, image: BidsFile, files: Sequence[BidsFile]) -> Run:
+    def _with_tables(self, run: Run, image: BidsFile) -> Run:
         """QSIPrep's `.bvec` is in plain voxel axes, and its `.b` in scanner axes."""
-        for table in inherited(image, ".b", files):
-            if table.path.is_file():
-                return replace(run, bval=table.path, bvec=table.path, bvec_frame="scanner")
-        return replace(super()._with_tables(run, image, files), bvec_frame="lps_voxel")
+        for table in filter(Path.is_file, self._inherited(image, ".b")):
+            return replace(run, bval=table, bvec=table, bvec_frame="scanner")
+        return replace(super()._with_tables(run, image), bvec_frame="lps_voxel")
 
 
 class HcpDataset(Dataset):
@@ -200,8 +212,10 @@ class HcpDataset(Dataset):
             image.relative_to(self.root).as_posix(), image, folder / "bvals", folder / "bvecs"
         )
         run_table(run, self._b0_threshold)
-        notes = ["Gradient nonlinearity (grad_dev) is not corrected for."] * ("grad_dev" in held)
-        yield Scan(ScanName(participant), (run,), mask=mask and existing(mask), notes=tuple(notes))
+        scan = Scan(ScanName(participant), (run,), mask=existing(mask) if mask else None)
+        if "grad_dev" in held:
+            scan = replace(scan, notes=("Gradient nonlinearity (grad_dev) is not corrected for.",))
+        yield scan
 
 
 def open_dataset(settings: Settings) -> Dataset:
@@ -239,8 +253,26 @@ def _is_qsipreps(image: BidsFile) -> bool:
     return entities.get("desc") == "preproc" and entities.get("space", "ACPC") in ("ACPC", "T1w")
 
 
-def _metadata(image: BidsFile, files: Sequence[BidsFile]) -> Metadata:
-    return Metadata.merged(file.path for file in inherited(image, ".json", files))
+def _of_kind(
+    name: ScanName, images: Sequence[BidsFile], folder: str, suffix: str
+) -> list[BidsFile]:
+    chosen = [x for x in images if (x.path.parent.name, x.suffix) == (folder, suffix)]
+    owner = f"sub-{name.participant}"
+    for index, image in enumerate(chosen):
+        if not image.path.name.startswith(f"{owner}_"):
+            raise InputError(image.path, f"lies in {owner}, but is not named so; move or rename it")
+        for twin in chosen[:index]:
+            if {**twin.entities, "part": "mag"} == {**image.entities, "part": "mag"}:
+                raise InputError(image.path, f"is the same run as {twin.path.name}; keep one")
+    return chosen
+
+
+def _is_diffusion(image: Path) -> bool:
+    """Whether an image outside `fmap` is named as diffusion data, or has a `.bval`."""
+    stem = _stem(image)
+    if image.parent.name == "fmap" or image.name.removeprefix(stem) not in IMAGE_EXTENSIONS:
+        return False
+    return stem.endswith("_dwi") if "_dwi" in stem else image.with_name(f"{stem}.bval").exists()
 
 
 def _subjects(root: Path) -> list[Path]:

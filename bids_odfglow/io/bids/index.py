@@ -1,6 +1,7 @@
-"""The images that pybids finds in a dataset, less those that a BIDS filter file leaves out."""
+"""The one walk through a dataset: the images that pybids finds and a filter file lets through."""
 
 import json
+import os
 import re
 import tempfile
 import warnings
@@ -11,9 +12,11 @@ from pathlib import Path
 
 from bids.layout import BIDSLayout, BIDSLayoutIndexer, Query
 from bids.layout.models import Config
+from bids_validator import BIDSValidator
 from sqlalchemy.exc import SQLAlchemyError
 
 from bids_odfglow.errors import InputError
+from bids_odfglow.io.bids.names import natural_order
 from bids_odfglow.io.text import read_json
 
 Patterns = dict[str, list[str | Query]]
@@ -31,7 +34,8 @@ _SHORT_KEYS = {
     "dir": "direction",
 }
 _LABEL = re.compile(r"(?:[a-z]+-)?(\.?[a-z0-9+]+(\.gz)?)", re.IGNORECASE)
-_NOT_OUR_IMAGES = r"^/sub-[^/]+(/ses-[^/]+)?/(?!ses-|dwi\b|fmap\b)|\.(json|bval|bvec|tsv)$"
+_OURS = re.compile(r"sub-[^/]+(/ses-[^/]+)?(/dwi|/fmap)?/[^/]+")
+_NOT_OURS = r"^/sub-[^/]+(/ses-[^/]+)?/(?!ses-|dwi\b|fmap\b|[^/]*\.nii)|\.(json|bval|bvec|tsv)$"
 
 
 class Index:
@@ -44,17 +48,23 @@ class Index:
         self._queries = {} if filter_file is None else _read_filter(filter_file)
         self._found = self._find()
 
-    def images(self, participant: str) -> set[Path]:
-        """Those in the participant's `dwi` and `fmap` folders, relative to the dataset."""
+    def images(self, participant: str) -> list[Path]:
+        """Those in the participant's `dwi` and `fmap` folders, and any that lie beside those."""
         if self._chosen and participant not in self._chosen and self._database is None:
             self._chosen = set()
             self._found = self._find()
-        return self._found[f"sub-{participant}"]
+        home = self._root / f"sub-{participant}"
+        # pybids passes silently over a folder that it may not read.
+        for folder in (home, *home.glob("ses-*"), *home.glob("dwi"), *home.glob("ses-*/dwi")):
+            if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
+                raise InputError(folder, "cannot be listed (Permission denied)")
+        # A saved index may name images that have gone since.
+        return sorted(filter(os.path.lexists, self._found[home.name]), key=natural_order)
 
-    def _find(self) -> defaultdict[str, set[Path]]:
+    def _find(self) -> defaultdict[str, list[Path]]:
         if self._database is None:
             labels = "|".join(map(re.escape, self._chosen)) or "[^/]+"
-            ignored = [re.compile(f"^/(?!sub-({labels})(/|$))"), re.compile(_NOT_OUR_IMAGES)]
+            ignored = [re.compile(f"^/(?!sub-({labels})(/|$))"), re.compile(_NOT_OURS)]
             return self._query(_layout(self._root, ignored))
         try:
             return self._query(_saved_layout(self._root, self._database))
@@ -62,17 +72,25 @@ class Index:
             cause = f"pybids cannot keep its index here ({str(error).splitlines()[0]})"
             raise InputError(self._database, f"{cause}; give a new folder") from error
 
-    def _query(self, layout: BIDSLayout) -> defaultdict[str, set[Path]]:
-        found = defaultdict(set)
+    def _query(self, layout: BIDSLayout) -> defaultdict[str, list[Path]]:
+        found = defaultdict(list)
         for datatype in _DATATYPES:
             query = {"extension": [".nii"], **self._queries.get(datatype, {})}
             for name in layout.get(
                 return_type="filename", scope="self", regex_search=True, **query
             ):
                 source = Path(name).relative_to(layout.root)
-                if source.parent.name == datatype:
-                    found[source.parts[0]].add(source)
+                is_fieldmap = source.parent.name == "fmap"
+                if _OURS.fullmatch(source.as_posix()) and is_fieldmap == (datatype == "fmap"):
+                    found[source.parts[0]].append(self._root / source)
         return found
+
+
+def is_valid_name(source: str, derivative: bool) -> bool:
+    """Whether BIDS allows an image's name and place, given as its path within the dataset."""
+    # The validator has the rules of raw data, to which derivatives add these entities.
+    raw = re.sub(r"_(space|res|den|desc)-[a-zA-Z0-9+]+", "", source) if derivative else source
+    return bool(BIDSValidator.is_bids(f"/{raw}"))
 
 
 def _layout(

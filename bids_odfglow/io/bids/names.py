@@ -1,7 +1,7 @@
-"""BIDS file names, and which files apply to an image under the inheritance principle."""
+"""BIDS file names."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -42,9 +42,9 @@ class BidsFile:
 
 
 def children(folder: Path) -> list[Path]:
-    """What a folder holds, with run-2 before run-10; nothing if there is no such folder."""
+    """What a folder holds, in natural order; nothing if there is no such folder."""
     try:
-        return sorted(folder.iterdir(), key=_natural_order) if folder.is_dir() else []
+        return sorted(folder.iterdir(), key=natural_order) if folder.is_dir() else []
     except OSError as error:
         raise InputError(folder, f"cannot be listed ({error.strerror})") from error
 
@@ -54,25 +54,6 @@ def files_in(folder: Path) -> list[BidsFile]:
     return list(filter(None, map(BidsFile.parsed, children(folder))))
 
 
-def inherited(image: BidsFile, extension: str, files: Iterable[BidsFile]) -> list[BidsFile]:
-    """The files with this extension that apply to an image, from the furthest to the nearest."""
-    applying = (
-        file
-        for file in files
-        if (file.suffix, file.extension) == (image.suffix, extension)
-        and file.applies_to(image.entities)
-        and image.path.is_relative_to(file.path.parent)
-    )
-    return sorted(applying, key=lambda file: (len(file.path.parts), len(file.entities)))
-
-
-def session_folders(participant: Path) -> Iterator[tuple[str | None, Path]]:
-    """Each session's label and folder, after the participant's own folder, which has no label."""
-    yield None, participant
-    for folder in children(participant):
-        if folder.name.startswith("ses-") and folder.is_dir():
-            yield folder.name.removeprefix("ses-"), folder
-
-
-def _natural_order(path: Path) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name
+def natural_order(path: Path) -> tuple[str, Path]:
+    """A key that puts run-2 before run-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path

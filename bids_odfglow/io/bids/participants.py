@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from bids_odfglow.errors import DataError, InputError
+from bids_odfglow.io.formats.tables import delimiter_in
 from bids_odfglow.io.text import read_text
 from bids_odfglow.stats.variables import category
 
@@ -27,7 +29,7 @@ def read_participants(bids_dir: Path, extra_files: Sequence[Path] = ()) -> pd.Da
     """
     own = bids_dir / "participants.tsv"
     joined = pd.DataFrame(index=pd.Index([], dtype="string"))
-    for path in [*[own] * (own.exists() or own.is_symlink()), *extra_files]:
+    for path in (own, *extra_files) if os.path.lexists(own) else extra_files:
         table = _read_table(path)
         table.index = _as_on_disk(table.index, bids_dir)
         if table.index.has_duplicates:
@@ -119,9 +121,9 @@ def _rows(path: Path) -> list[list[str]]:
     """The header, which is the first line that names an id, and the rows under it."""
     lines = io.StringIO(read_text(path), newline="").readlines()
     for start, line in enumerate(lines[:100]):
-        for delimiter in "\t,; ":
-            if any(_key(name.strip().strip("\"'")) in _IDS for name in line.split(delimiter)):
-                return _parsed(lines, start, delimiter, path)
+        delimiter = delimiter_in(line)
+        if any(_key(name.strip().strip("\"'")) in _IDS for name in line.split(delimiter)):
+            return _parsed(lines, start, delimiter, path)
     raise InputError(path, "has no participant_id column (or Subject, as in HCP's tables)")
 
 

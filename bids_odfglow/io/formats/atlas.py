@@ -1,7 +1,10 @@
 """An atlas: a label image in MNI152 space, and the table of its names."""
 
+import csv
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -12,10 +15,16 @@ from torch import Tensor
 from bids_odfglow.diffusion.registration.grids import transformed
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.formats.images import read_header, read_image
-from bids_odfglow.io.formats.region_names import read_region_names
+from bids_odfglow.io.formats.tables import delimiter_in
 from bids_odfglow.io.formats.warps import read_grid
+from bids_odfglow.io.text import read_text
 from bids_odfglow.records.template import Template
 
+_INDEX_COLUMNS = ("index", "id", "label", "value")
+_NAME_COLUMNS = ("name", "region", "label")
+_WHOLE = re.compile(r"\d{1,9}(\.0*)?")
+_NUMBERED = re.compile(r'(^|[\t,;] *)"?\d+(\.0*)?"?($|[\s,;]+)')
+"""A cell that holds a label's number, with what parts it from its neighbours."""
 _MOST_REGIONS = 2000
 _LEAST_INSIDE = 0.5
 """The share of an atlas's labelled voxels that any atlas in MNI152 space has within this box."""
@@ -91,3 +100,42 @@ def labels_on_template(atlas: Path, template: Template) -> Tensor:
     last = torch.tensor(labels.shape).view(3, 1, 1, 1) - 1
     within = voxels.clamp_min(0).minimum(last)
     return labels[within.unbind()] * (within == voxels).all(0)
+
+
+def read_region_names(path: Path) -> dict[int, str]:
+    """Names by label, from a BIDS `dseg.tsv` or from lines of a number and then a name."""
+    stripped = (line.strip(" ") for line in read_text(path).splitlines())
+    lines = [line for line in stripped if line.strip("\t,; ") and not line.startswith("#")]
+    above = list(takewhile(lambda line: not _NUMBERED.search(line), lines))
+    # Names may hold commas, so only what stands around the first number shows the delimiter.
+    number = next(filter(None, map(_NUMBERED.search, lines)), None)
+    delimiter = delimiter_in(number[0] if number else "")
+    try:
+        header = _cells(above[-1].casefold(), delimiter) if above else []
+        rows = [_cells(line, delimiter) for line in lines[len(above) :]]
+    except csv.Error as error:
+        raise InputError(path, f"is not a table of region names ({error})") from error
+    index = next((header.index(each) for each in _INDEX_COLUMNS if each in header), 0)
+    named = (header.index(each) for each in _NAME_COLUMNS if each in header)
+    name = next((column for column in named if column != index), 1)
+    names: dict[int, str] = {}
+    for row in rows:
+        if len(row) <= max(index, name) or not _WHOLE.fullmatch(row[index]):
+            line = " ".join(row).strip()[:40]
+            raise InputError(path, f"'{line}' is not a label's number and its name")
+        if names.setdefault(int(float(row[index])), row[name]) != row[name]:
+            raise InputError(path, f"gives label {row[index]} two names; keep one")
+    if not any(names.values()):
+        raise InputError(path, "names no regions; give a label's number and its name on each line")
+    return {label: text for label, text in names.items() if text}
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter != " " and delimiter in line:
+        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        return [cell.strip() for cell in row]
+    words = line.split()
+    # FreeSurfer's tables end a line with four numbers, for a colour.
+    if len(words) > 5 and all(map(str.isdigit, words[-4:])):
+        del words[-4:]
+    return [words[0], " ".join(words[1:])]

@@ -9,7 +9,17 @@ from pathlib import Path
 
 from bids_odfglow.io.files import write_text
 
+_DELIMITERS = "\t;, "
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def delimiter_in(sample: str) -> str:
+    """The first of tab, semicolon, comma and space that a piece of a table uses."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    # The space serves a lone column, and quotes would set the sniffer on the text within them.
+    bare = re.sub(r"[\r\n\"']", "", sample) + " "
+    return sniffer.sniff(bare, _DELIMITERS).delimiter
 
 
 def write_tsv(

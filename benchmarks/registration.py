@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Row, measure
+from bids_odfglow.diffusion.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
-from bids_odfglow.diffusion.registration.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.nonlinear import register
 from bids_odfglow.diffusion.tensor import fit_tensors
 from bids_odfglow.io.formats.images import read_image, write_image

@@ -1,6 +1,6 @@
 """The failures that users can mend. Each message is one line: the cause, then what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,3 +44,9 @@ def without_folders(message: str, *folders: Path | None) -> str:
         if folder.name:
             message = message.replace(f"{folder}/", "").replace(str(folder), folder.name)
     return message
+
+
+def listed(values: Iterable[object], most: int = 8) -> str:
+    """The first few values, for a message."""
+    words = list(map(str, values))
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")

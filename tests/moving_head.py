@@ -119,7 +119,7 @@ def residual_voxels(warps, truth, series, brain):
     at = terms(torch.from_numpy(points).float())
     found = warps.locate(volumes, at, grid)[0].numpy() @ grid.affine[:3, :3].T + grid.affine[:3, 3]
     true = np.stack([truth.seen(volume, points, phase_of(series)) for volume in volumes])
-    return np.linalg.norm(found - true, axis=-1) / grid.voxel_mm
+    return np.linalg.norm(found - true, axis=-1) / grid.voxel_size
 
 
 def stored(series, order, flipped):

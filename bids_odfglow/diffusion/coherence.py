@@ -2,7 +2,7 @@
 
 Tensors change slowly along a fibre and quickly across it (as in Aganj 2018). With G the structure
 tensor of the tensor field and v the principal direction, v' G v is therefore low. A mirrored or
-swapped table turns v and leaves G as it is, so one fit tells how each of the 24 tables would do.
+swapped table rotates v and leaves G as it is, so one fit tells how each of the 24 tables would do.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bids_odfglow.errors import DataError, listed
 from bids_odfglow.geometry.symmetries import voxel_axes
 
 Floats = NDArray[np.float64]
@@ -17,6 +18,10 @@ SHELL_GAP = 100.0
 """Sorted b-values further apart than this, in s/mm^2, lie on different shells."""
 SHELL_WIDTH = 200.0
 """Nor does a shell span more than this or a tenth of its b-value, however small the steps."""
+LENGTH_TOLERANCE = 0.06
+"""Rounding leaves a vector this near unit length. One further off may encode a lower b-value."""
+
+_NO_LENGTH = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +79,38 @@ class GradientTable:
         return self.direction_count() >= LONG_SCAN_DIRECTIONS
 
     def rotated(self, rotations: Floats) -> Self:
-        """Turn the directions by one matrix (3, 3), or by one a volume (volumes, 3, 3)."""
+        """Rotate the directions by one matrix (3, 3), or by one a volume (volumes, 3, 3)."""
         return replace(self, directions=(rotations @ self.directions[..., None])[..., 0])
+
+
+@dataclass(frozen=True, eq=False)
+class RunTable:
+    """The table of a run's usable volumes, and the volumes that it leaves out."""
+
+    table: GradientTable
+    kept: Indices
+    directionless: Indices
+    """Weighted volumes with no direction, such as trace images."""
+
+
+def usable_table(bvals: Floats, vectors: Floats, b0_threshold: float) -> RunTable:
+    """From b-values (volumes,) and vectors (volumes, 3) as a file holds them, in its own axes."""
+    weighted = bvals > b0_threshold
+    # MRtrix3 writes NaN for the direction of a volume that has none.
+    vectors = np.where((weighted & ~np.isnan(vectors).all(1))[:, None], vectors, 0.0)
+    lengths = np.hypot.reduce(vectors, axis=1)
+    pointed = ~(lengths < _NO_LENGTH)
+    if (pointed & ~(np.abs(lengths - 1) <= LENGTH_TOLERANCE)).any():
+        found = listed(np.unique(lengths[pointed].round(2)))
+        raise DataError(
+            f"weighted volumes have vectors of length {found}, and each must be 1. If the lengths "
+            "encode the weighting, multiply each b-value by its vector's squared length; in either "
+            "case, scale the vectors to length 1"
+        )
+    directions = vectors / np.where(pointed, lengths, 1.0)[:, None]
+    kept = pointed | ~weighted
+    table = GradientTable(np.where(weighted, bvals, 0.0), directions)[kept]
+    return RunTable(table, np.flatnonzero(kept), np.flatnonzero(~kept))
 
 
 def distinct(directions: Floats) -> list[int]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.series import PhaseEncoding, Series
@@ -51,3 +53,9 @@ def voxel_hash(series: Series) -> str:
         sample = slices[:: 1 + len(slices) // 32] + 0.0
         digest.update(sample.contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def empty_image(shape: tuple[int, ...], volumes: int) -> Tensor:
+    """Room for (x, y, z, volumes), laid out as a file is."""
+    # NumPy asks the kernel for huge pages, which fill much faster than torch's small ones.
+    return torch.from_numpy(np.empty((*shape, volumes), np.float32, order="F"))

@@ -25,7 +25,7 @@ class Frames:
         """The manifold's own frames at these points."""
         return cls(manifold, points, manifold.frame(points))
 
-    def turned(self, orthogonal: Tensor) -> Self:
+    def rotated(self, orthogonal: Tensor) -> Self:
         """u a, for a (..., dim, dim) in O(dim): the frame that reads v as u reads a v."""
         return replace(self, axes=orthogonal.mT @ self.axes)
 

@@ -69,7 +69,7 @@ def rotate_harmonics(coefficients: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _by_euler_angles(coefficients: Tensor, rotations: Tensor) -> Tensor:
-    """R = Rz(alpha) Ry(beta) Rz(gamma), where a turn about z only mixes m with -m."""
+    """R = Rz(alpha) Ry(beta) Rz(gamma), where a rotation about z only mixes m with -m."""
     x, y, z = rotations.unbind(-2)
     # Even functions cannot tell R from -R, so a mirroring R is replaced by a proper one.
     handedness = (torch.linalg.cross(x, y) * z).sum(-1, keepdim=True).sign()
@@ -79,11 +79,11 @@ def _by_euler_angles(coefficients: Tensor, rotations: Tensor) -> Tensor:
     x, y = alpha.cos() * x + alpha.sin() * y, alpha.cos() * y - alpha.sin() * x
     beta, gamma = torch.atan2(x[..., 2:], z[..., 2:]), torch.atan2(y[..., :1], y[..., 1:2])
     swap = _swap_y_and_z(harmonic_order(coefficients.shape[-1])).to(coefficients)
-    tilted = _turn_about_z(_turn_about_z(coefficients, gamma) @ swap, -beta) @ swap
-    return _turn_about_z(tilted, alpha)
+    tilted = _rotate_about_z(_rotate_about_z(coefficients, gamma) @ swap, -beta) @ swap
+    return _rotate_about_z(tilted, alpha)
 
 
-def _turn_about_z(coefficients: Tensor, angle: Tensor) -> Tensor:
+def _rotate_about_z(coefficients: Tensor, angle: Tensor) -> Tensor:
     phase = degrees_and_phases(harmonic_order(coefficients.shape[-1]))[1].to(angle.device)
     opposite = torch.arange(len(phase), device=angle.device) - 2 * phase
     angles = phase * angle

@@ -38,7 +38,7 @@ def quadratic_forms(vectors: Tensor) -> Tensor:
 
 
 def congruence(transform: Tensor, packed: Tensor) -> Tensor:
-    """A X A' for packed X: this turns a tensor when A is a rotation."""
+    """A X A' for packed X: this rotates a tensor when A is a rotation."""
     return pack(transform @ unpack(packed) @ transform.mT)
 
 
@@ -79,13 +79,13 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
             a[p, p], a[q, q], a[p, q] = a[p, p] - step, a[q, q] + step, zero
             for r in sorted(set(range(n)) - {p, q}):
                 rp, rq = (min(r, p), max(r, p)), (min(r, q), max(r, q))
-                a[rp], a[rq] = _turn(a[rp], a[rq], cos, sin)
-            vectors[p], vectors[q] = _turn(vectors[p], vectors[q], cos, sin)
+                a[rp], a[rq] = _rotate(a[rp], a[rq], cos, sin)
+            vectors[p], vectors[q] = _rotate(vectors[p], vectors[q], cos, sin)
     values = torch.stack([a[i, i] for i in range(n)], -1)
     return values, torch.stack([v.expand(n, *zero.shape) for v in vectors], -1).movedim(0, -2)
 
 
-def _turn(u: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate(u: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return (cos * u).addcmul_(sin, v, value=-1), (sin * u).addcmul_(cos, v)
 
 
@@ -136,6 +136,6 @@ class _Spectral(torch.autograd.Function):
         )
         mean_slope = (slope[..., :, None] + slope[..., None, :]) / 2
         quotient = torch.where(close, mean_slope, rise / gap)
-        turned = vectors.mT @ (d_matrices + d_matrices.mT) @ vectors / 2
-        inner = quotient * turned + torch.diag_embed(slope * d_mapped)
+        rotated = vectors.mT @ (d_matrices + d_matrices.mT) @ vectors / 2
+        inner = quotient * rotated + torch.diag_embed(slope * d_mapped)
         return vectors @ inner @ vectors.mT, None

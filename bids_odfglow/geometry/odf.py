@@ -6,7 +6,7 @@ An ODF takes three forms here:
 - `amplitudes` (..., 181): the unit vector of root probabilities on one of each antipodal pair of
   DIPY's `symmetric362`. Distances between these equal those on all 362 directions;
 - `root` (..., 45): the amplitudes' harmonics to order 8, as a point on S^44 whose pole is the
-  uniform ODF. It turns as any harmonics do.
+  uniform ODF. It rotates as any harmonics do.
 """
 
 import math

@@ -89,6 +89,6 @@ class Sphere(Manifold):
 
     @staticmethod
     def _reflect(x: Tensor, v: Tensor) -> Tensor:
-        """Mirror v so that the tangent space at x trades places with that at the nearer pole."""
+        """Mirror v so that the tangent space at x is swapped with that at the nearer pole."""
         normal = x + torch.where(x[..., :1] < 0, -1, 1) * _pole(x)
         return v - 2 * _dot(normal, v) / _dot(normal, normal) * normal

@@ -16,10 +16,16 @@ import torch
 from nipype.interfaces import fsl
 
 from bids_odfglow.diffusion.correction import Corrected
+from bids_odfglow.diffusion.correction.fsl import FslLayout
+from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.errors import DataError, SettingsError
-from bids_odfglow.io.formats import eddy as files
+from bids_odfglow.io.formats.gradients import write_table
+from bids_odfglow.io.formats.images import read_header, read_volumes, write_image
 
+# Relative to the scratch folder, whose path FSL must never see: it may hold spaces.
+DWI, BVAL, BVEC, MASK, B0S = "dwi.nii.gz", "dwi.bval", "dwi.bvec", "mask.nii.gz", "b0s.nii.gz"
+ACQP, INDEX, TOPUP, EDDY = "acqp.txt", "index.txt", "topup", "eddy"
 # From FSL 6.0.6, up to 6.0.5, and before 5.0.10. Since 6.0.6 `eddy` is a script that would take a
 # GPU that the job was not given, so it comes last.
 _CPU_EDDIES = ("eddy_cpu", "eddy_openmp", "eddy")
@@ -55,23 +61,54 @@ def correct_with_fsl(
     found = find_fsl(cuda=device.type == "cuda")
     if found is None:
         raise SettingsError("FSL's eddy and topup are not on this node's PATH or in its FSLDIR")
-    staged = files.stage(runs, reverse, scratch.absolute(), device)
+    layout = FslLayout(runs, reverse, device)
+    write_inputs(layout, scratch)
     with chdir(scratch):
-        if staged.has_field:
-            _run(_topup(staged), found.topup, torch.get_num_threads())
-        notes = _run_eddy(staged, found)
-    corrected = files.collect(staged, runs[0])
+        if layout.has_field:
+            _run(_topup(layout), found.topup, torch.get_num_threads())
+        notes = _run_eddy(layout, found)
+    corrected = _read_results(layout, scratch)
     for image in scratch.glob("*.nii.gz"):
         image.unlink()
     return replace(corrected, notes=(*corrected.notes, *notes))
 
 
-def _run_eddy(staged: files.Staged, found: Fsl) -> list[str]:
+def write_inputs(layout: FslLayout, folder: Path) -> None:
+    for name, values in zip((DWI, MASK), layout.signal_and_mask(), strict=True):
+        write_image(folder / name, values, layout.affine)
+    write_table(folder / BVAL, folder / BVEC, layout.table, layout.affine)
+    if layout.has_field:
+        write_image(folder / B0S, layout.b0s(), layout.affine)
+    acqp, index = layout.acqp_and_index()
+    np.savetxt(folder / ACQP, acqp, fmt="%d %d %d %.6f")
+    np.savetxt(folder / INDEX, index[None], fmt="%d")
+
+
+def _read_results(layout: FslLayout, folder: Path) -> Corrected:
+    image, count = folder / f"{EDDY}.nii.gz", len(layout.table)
+    header = read_header(image)
+    if (header.shape, header.volumes) != (layout.shape, count):
+        raise DataError("eddy wrote an image of another size; try --correction builtin")
+
+    def read(name: str, rows: int, header_lines: int = 0) -> Floats:
+        path = folder / f"{EDDY}.eddy_{name}"
+        if (
+            path.is_file()
+            and len(values := np.loadtxt(path, ndmin=2, skiprows=header_lines)) == rows
+        ):
+            return values
+        raise DataError(f"eddy wrote no whole {path.name}; use FSL 6, or --correction builtin")
+
+    tables = read("rotated_bvecs", 3).T, read("parameters", count), read("outlier_map", count, 1)
+    return layout.corrected(read_volumes(image), *tables)
+
+
+def _run_eddy(layout: FslLayout, found: Fsl) -> list[str]:
     """Run the CUDA build or, failing that, the CPU's. Returns notes for the user."""
     notes = []
     if found.eddy_cuda:
         try:
-            _run(_eddy(staged), found.eddy_cuda, 1)
+            _run(_eddy(layout), found.eddy_cuda, 1)
             return []
         except DataError as error:
             # Commonly, the build does not match the node's CUDA libraries.
@@ -79,7 +116,7 @@ def _run_eddy(staged: files.Staged, found: Fsl) -> list[str]:
                 raise
             notes.append(f"eddy ran on the CPU, as {error}.")
     assert found.eddy_cpu, "an installation has one build or the other"
-    _run(_eddy(staged), found.eddy_cpu, torch.get_num_threads())
+    _run(_eddy(layout), found.eddy_cpu, torch.get_num_threads())
     return notes
 
 
@@ -95,32 +132,32 @@ class _Eddy(fsl.Eddy):  # type: ignore[misc]
         return spec.argstr % value if name == "out_base" else super()._format_arg(name, spec, value)
 
 
-def _topup(staged: files.Staged) -> Any:
+def _topup(layout: FslLayout) -> Any:
     # The usual schedule halves the grid, which an odd size does not allow.
-    config = "b02b0_1.cnf" if any(size % 2 for size in staged.shape) else "b02b0.cnf"
-    return _Topup(in_file=files.B0S, encoding_file=files.ACQP, out_base=files.TOPUP, config=config)
+    config = "b02b0_1.cnf" if any(size % 2 for size in layout.shape) else "b02b0.cnf"
+    return _Topup(in_file=B0S, encoding_file=ACQP, out_base=TOPUP, config=config)
 
 
-def _eddy(staged: files.Staged) -> Any:
-    directions = staged.table.directions[staged.table.weighted]
+def _eddy(layout: FslLayout) -> Any:
+    directions = layout.table.directions[layout.table.weighted]
     # eddy's guide advises the linear model for few directions, or for half a sphere of them.
     sparse = len(directions) < 60 or np.linalg.norm(directions.mean(0)) > 0.25
     eddy = _Eddy(
-        in_file=files.DWI,
-        in_mask=files.MASK,
-        in_index=files.INDEX,
-        in_acqp=files.ACQP,
-        in_bval=files.BVAL,
-        in_bvec=files.BVEC,
-        out_base=files.EDDY,
+        in_file=DWI,
+        in_mask=MASK,
+        in_index=INDEX,
+        in_acqp=ACQP,
+        in_bval=BVAL,
+        in_bvec=BVEC,
+        out_base=EDDY,
         slm="linear" if sparse else "none",
         repol=True,
         is_shelled=True,
         initrand=True,
     )
-    if staged.has_field:
-        eddy.inputs.in_topup_fieldcoef = f"{files.TOPUP}_fieldcoef.nii.gz"
-        eddy.inputs.in_topup_movpar = f"{files.TOPUP}_movpar.txt"
+    if layout.has_field:
+        eddy.inputs.in_topup_fieldcoef = f"{TOPUP}_fieldcoef.nii.gz"
+        eddy.inputs.in_topup_movpar = f"{TOPUP}_movpar.txt"
     return eddy
 
 

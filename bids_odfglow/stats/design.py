@@ -64,7 +64,7 @@ class Permutations:
         return len(self.orders)
 
     def repeats(self) -> Indices:
-        """Which of them give the observed model again, as when two equal groups trade names."""
+        """Which of them give the observed model again, as when two equal groups swap names."""
         tested, covariates = self.design.tested, self.design.covariates
         alike = np.flatnonzero(np.abs(tested[self.orders] @ tested) > 1 - _ROUNDING)
         shared = np.square(covariates.T @ covariates[self.orders[alike]]).sum((1, 2))

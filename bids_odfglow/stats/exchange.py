@@ -1,4 +1,4 @@
-"""Who may trade places with whom under the null hypothesis (Winkler et al., 2015)."""
+"""Exchangeability: who may be permuted with whom under the null (Winkler et al., 2015)."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence

@@ -165,8 +165,8 @@ def test_turning_the_frame_and_the_kernel_together_changes_nothing(mirror):
 
     def difference(generator, turned_kernel=lambda v: kernel(v @ turn.T)):
         paths = brownian_paths(2, 0.5, samples=2048, steps=4, generator=generator)
-        left = convolve(kernel, lambda u: first_axis(u.turned(turn)), paths)(GLOBE)
-        return left - convolve(turned_kernel, first_axis, paths)(GLOBE.turned(turn))
+        left = convolve(kernel, lambda u: first_axis(u.rotated(turn)), paths)(GLOBE)
+        return left - convolve(turned_kernel, first_axis, paths)(GLOBE.rotated(turn))
 
     assert_estimates(difference, 0.0, within=0.05)
     with pytest.raises(AssertionError):

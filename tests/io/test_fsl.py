@@ -7,13 +7,13 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from bids_odfglow.diffusion.correction.fsl import FslLayout, why_not_fsl
 from bids_odfglow.diffusion.series import PhaseEncoding
 from bids_odfglow.errors import DataError
 from bids_odfglow.io.formats.confounds import mean_framewise_displacement
-from bids_odfglow.io.formats.eddy import stage, why_not_fsl
 from bids_odfglow.io.formats.gradients import preprocessed_table, write_table
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
-from bids_odfglow.io.fsl import correct_with_fsl, find_fsl
+from bids_odfglow.io.fsl import correct_with_fsl, find_fsl, write_inputs
 from bids_odfglow.records.scans import Run, Scan, ScanName
 from bids_odfglow.steps.participant.preprocess import preprocess_scan
 from tests import fsl_stand_in
@@ -120,7 +120,7 @@ def test_results_come_back_in_the_scans_order_and_scanner_axes(
 def test_acqp_points_along_each_runs_phase_encoding(scratch, scan, order, flipped, readout):
     encodings = PhaseEncoding(1, 1, readout), PhaseEncoding(1, -1, 2 * readout)
     runs = [stored(replace(scan, encoding=encoding), order, flipped) for encoding in encodings]
-    stage(runs, [], scratch, CPU)
+    write_inputs(FslLayout(runs, [], CPU), scratch)
 
     affine = read_header(scratch / "dwi.nii.gz").affine
     rows = fsl_stand_in.acquisitions(scratch / "acqp.txt")
@@ -131,15 +131,16 @@ def test_acqp_points_along_each_runs_phase_encoding(scratch, scan, order, flippe
     assert shifts[0, 1] > 0
 
 
-def test_a_reverse_run_on_another_grid_is_brought_onto_the_first(scratch, scan):
+def test_a_reverse_run_on_another_grid_is_brought_onto_the_first(install, scratch, scan):
+    install(FSL_6_0_7)
     shifted = scan.affine.copy()
     shifted[2, 3] += 12
     cropped = replace(reverse_b0s(scan), affine=shifted)
-    staged = stage([scan], [replace(cropped, signal=cropped.signal[:, :, 2:])], scratch, CPU)
+    reverse = [replace(cropped, signal=cropped.signal[:, :, 2:])]
 
-    b0s = read_image(scratch / "b0s.nii.gz")[:, :, 2:]
+    b0s = FslLayout([scan], reverse, CPU).b0s()[:, :, 2:]
     assert torch.allclose(b0s[..., :2], b0s[..., 2:], atol=0.02)
-    assert "other grids" in staged.notes[0]
+    assert "other grids" in correct_with_fsl([scan], reverse, scratch, CPU).notes[0]
 
 
 def test_threads_go_to_the_builds_that_take_them(install, scratch, scan, monkeypatch):

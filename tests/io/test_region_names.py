@@ -27,11 +27,12 @@ def test_tables_as_atlases_ship_them(content, tmp_path):
     [
         "1 Genu, left side\n2 Fornix\n",
         "1 Genu, left side 255 0 0 0\n2 Fornix 0 9 0 0\n",
+        "1\tGenu,\N{NO-BREAK SPACE}left side\n2\tFornix\n",
         '1,"Genu, left side"\n2,Fornix\n',
     ],
 )
 def test_names_keep_their_spaces_and_commas(text, tmp_path):
-    (path := tmp_path / "names").write_text(text)
+    (path := tmp_path / "names").write_text(text, encoding="utf-8")
     assert read_region_names(path) == {1: "Genu, left side", 2: "Fornix"}
 
 

@@ -159,7 +159,7 @@ def _align_shells(shells: list[Shell], head: Head) -> None:
     for shell in shells[1:]:
         bval, fixed = min(done, key=lambda entry: abs(entry[0] ** 0.5 - shell.bval**0.5))
         same, moving = abs(bval - shell.bval) <= 0.05 * bval, _mean(shell, head)
-        restless = shell.scatter_mm > CONTRAST_ERROR_VOXELS * head.grid.voxel_mm
+        restless = shell.scatter_mm > CONTRAST_ERROR_VOXELS * head.grid.voxel_size
         pose = register(fixed, moving, head, same, restless)
         shell.move(rigid_parameters(pose))
         if not same:
@@ -167,7 +167,7 @@ def _align_shells(shells: list[Shell], head: Head) -> None:
 
 
 def _mean(shell: Shell, head: Head) -> WeightedImage:
-    stack, grid = shell.warps.stack, head.grid.coarsened(2.0)
+    stack, grid = shell.warps.stack, head.grid.thinned(2.0)
     at = terms(grid.points(stack.device).flatten(0, 2), head.field)
     total, measured = torch.zeros(2, len(at), device=stack.device)
     for volume in shell.volumes:

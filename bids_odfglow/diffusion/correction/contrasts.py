@@ -9,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from bids_odfglow.diffusion.correction.head import MIN_POINTS, Head, sandwich
-from bids_odfglow.diffusion.correction.sampling import Grid, blurred, transformed, trilinear
+from bids_odfglow.diffusion.correction.sampling import blurred, trilinear
 from bids_odfglow.diffusion.correction.warps import (
     rigid,
     rigid_derivatives,
@@ -17,6 +17,7 @@ from bids_odfglow.diffusion.correction.warps import (
     rigid_size,
 )
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
+from bids_odfglow.diffusion.grids import Grid, transformed_points
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.series import Series
 
@@ -83,12 +84,12 @@ def register(
         pose, errors = _descend(*pair, points, pose, sigma_mm)
 
     size_mm, error_mm = rigid_size(rigid_parameters(pose)), rigid_size(errors)
-    least_mm = 0 if same_contrast or restless else CONTRAST_ERROR_VOXELS * head.grid.voxel_mm
+    least_mm = 0 if same_contrast or restless else CONTRAST_ERROR_VOXELS * head.grid.voxel_size
     plausible = least_mm < size_mm < _REACH_MM * (2 if same_contrast else 1)
     # A true move of several blurs ruins the match; one that only slides along a symmetry does not.
     before, after = (_explained(*pair, points, each) for each in (np.eye(4), pose))
     needed = max(before * (1 + min(0.05 * (size_mm.item() / sigma_mm) ** 2, 1)), _MIN_EXPLAINED)
-    sure = after > needed and error_mm < head.grid.voxel_mm and head.measurable(size_mm, error_mm)
+    sure = after > needed and error_mm < head.grid.voxel_size and head.measurable(size_mm, error_mm)
     return pose if plausible and sure else np.eye(4)
 
 
@@ -118,7 +119,7 @@ def _detail(picture: WeightedImage, sigma_mm: float, knots: tuple[float, ...]) -
 
 def _explained(fixed: WeightedImage, moving: WeightedImage, points: Tensor, pose: Floats) -> float:
     """The variance of `moving` that a regression on `fixed` explains, over what it leaves."""
-    seen = transformed(points, pose)
+    seen = transformed_points(pose, points)
     weights = fixed.weight(points) * moving.weight(seen) + 1e-6
     moments = torch.cat([fixed.at(points), moving.at(seen)]).double().cov(aweights=weights)
     fit = torch.linalg.pinv(moments[:-1, :-1], hermitian=True) @ moments[-1, :-1]
@@ -135,12 +136,12 @@ def _descend(
     Returns the pose, and its parameters' standard errors.
     """
     regressors = torch.cat([fixed.at(points), torch.ones_like(points.T[:1])]).double()
-    offsets = torch.eye(3).to(points) * fixed.grid.voxel_mm / 2
+    offsets = torch.eye(3).to(points) * fixed.grid.voxel_size / 2
     gradients = torch.stack([fixed.at(points + o) - fixed.at(points - o) for o in offsets], -1)
-    gradients /= fixed.grid.voxel_mm
+    gradients /= fixed.grid.voxel_size
     measured, robust = fixed.weight(points), torch.ones_like(points[:, 0])
     for _ in range(20):
-        seen = transformed(points, pose)
+        seen = transformed_points(pose, points)
         values, weights = moving.at(seen)[0].double(), measured * moving.weight(seen) * robust
         weighted = regressors * weights
         fit = torch.linalg.pinv(weighted @ regressors.T, hermitian=True) @ (weighted @ values)

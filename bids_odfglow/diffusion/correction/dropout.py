@@ -10,10 +10,11 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.correction.head import Head
 from bids_odfglow.diffusion.correction.prediction import fit_covariance, left_out_residuals
-from bids_odfglow.diffusion.correction.sampling import transformed, trilinear
+from bids_odfglow.diffusion.correction.sampling import trilinear
 from bids_odfglow.diffusion.correction.shell import Shell
 from bids_odfglow.diffusion.correction.warps import terms
 from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.grids import transformed_points
 
 MIN_LOSS = 0.1
 MIN_DEVIATIONS = 5.0
@@ -132,7 +133,7 @@ def _to_reference(shell: Shell, row: int, voxels: Tensor, head: Head) -> tuple[T
     """The `terms` and Jacobians of the points that these voxels of a volume show."""
     warps, volume, grid = shell.warps, shell.volumes[[row]], shell.warps.stack.grid
     undo = np.linalg.inv(warps.poses[volume[0]]) @ grid.affine
-    points = transformed(voxels, undo)
+    points = transformed_points(undo, voxels)
     for _ in range(5):
         at = terms(points, head.field)
         seen, jacobians = warps.locate(volume, at, grid)

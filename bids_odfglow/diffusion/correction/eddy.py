@@ -36,7 +36,7 @@ def pool_eddy_currents(shell: Shell, head: Head, errors: Floats, normal: Floats)
     warps.poses[volumes, :3, 3] -= np.outer(centred @ slopes * sure, phase)
 
     shifts = terms(head.points[:1000]).cpu().numpy() @ warps.eddy[volumes].T
-    if np.sqrt((shifts**2).mean(0)).mean() < _NEGLIGIBLE_VOXELS * head.grid.voxel_mm:
+    if np.sqrt((shifts**2).mean(0)).mean() < _NEGLIGIBLE_VOXELS * head.grid.voxel_size:
         warps.eddy[volumes] = 0
 
 

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from bids_odfglow.diffusion.correction.sampling import Grid, blurred, transformed, trilinear
+from bids_odfglow.diffusion.correction.sampling import blurred, trilinear
 from bids_odfglow.diffusion.correction.stack import Stack
 from bids_odfglow.diffusion.correction.warps import Field
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid, transformed_points
 
 MIN_POINTS = 500
 NEGLIGIBLE_VOXELS = 0.1
@@ -35,7 +36,7 @@ class Head:
     @classmethod
     def of(cls, stack: Stack) -> Self:
         grid = stack.grid
-        image = blurred(stack.mean_b0() * stack.measured, grid, max(4.0, grid.voxel_mm))
+        image = blurred(stack.mean_b0() * stack.measured, grid, max(4.0, grid.voxel_size))
         level = image[image >= image.mean()].median()
         unit = SobolEngine(3).draw(min(2 * image.numel(), 2**18)).to(image)
         voxels = unit * (image.new_tensor(grid.shape) - 1)
@@ -43,17 +44,17 @@ class Head:
         measured = trilinear(stack.measured[None].float(), voxels[None])[0] > 0.99
         contrast = (image[stack.measured] - level).square().mean().sqrt() / level
         chosen = bright & measured & (contrast > _MIN_CONTRAST)
-        return cls(grid, transformed(voxels[chosen], grid.affine))
+        return cls(grid, transformed_points(grid.affine, voxels[chosen]))
 
     @property
     def coarse_mm(self) -> float:
         """The standard deviation of the blur at which alignment starts."""
-        return max(4.5, 1.2 * self.grid.voxel_mm)
+        return max(4.5, 1.2 * self.grid.voxel_size)
 
     @property
     def fine_mm(self) -> float:
         """That at which it ends."""
-        return max(1.8, 0.55 * self.grid.voxel_mm)
+        return max(1.8, 0.55 * self.grid.voxel_size)
 
     @property
     def count(self) -> int:
@@ -63,7 +64,7 @@ class Head:
     def measurable(self, size_mm: Floats, error_mm: Floats) -> NDArray[np.bool_]:
         """Whether a displacement is large and sure enough to be worth an interpolation."""
         return np.asarray(
-            size_mm > np.maximum(2 * error_mm, NEGLIGIBLE_VOXELS * self.grid.voxel_mm)
+            size_mm > np.maximum(2 * error_mm, NEGLIGIBLE_VOXELS * self.grid.voxel_size)
         )
 
 

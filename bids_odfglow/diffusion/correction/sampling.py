@@ -1,70 +1,18 @@
-"""Grids, and reading images between their voxels."""
+"""Blurring images, and reading them between their voxels."""
 
 import itertools
-from dataclasses import dataclass
 from functools import cache
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bids_odfglow.diffusion.gradients import Floats
-
-
-@dataclass(frozen=True, eq=False)
-class Grid:
-    """Voxels (x, y, z), and the affine that takes their indices to millimetres."""
-
-    shape: tuple[int, ...]
-    affine: Floats
-
-    @property
-    def spacing(self) -> Floats:
-        return np.asarray(np.linalg.norm(self.affine[:3, :3], axis=0))
-
-    @property
-    def voxel_mm(self) -> float:
-        """The edge of a cube as large as a voxel."""
-        return float(self.spacing.prod() ** (1 / 3))
-
-    def matches(self, other: Self) -> bool:
-        return self.shape == other.shape and np.allclose(self.affine, other.affine, atol=1e-3)
-
-    def indices(self, device: torch.device) -> Tensor:
-        """The indices (x, y, z, 3) of every voxel, as floats."""
-        axes = [torch.arange(n, dtype=torch.float32, device=device) for n in self.shape]
-        return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
-
-    def points(self, device: torch.device) -> Tensor:
-        """The centres (x, y, z, 3) of the voxels, in millimetres."""
-        return transformed(self.indices(device), self.affine)
-
-    def voxels(self, points: Tensor) -> Tensor:
-        return transformed(points, np.asarray(np.linalg.inv(self.affine), dtype=np.float64))
-
-    def coarsened(self, spacing_mm: float) -> "Grid":
-        """The same box with voxels about this far apart, or as they are if that is further."""
-        gaps = np.array(self.shape) - 1
-        fewer = np.ceil(gaps * np.minimum(self.spacing / spacing_mm, 1) - 0.01)
-        steps = np.maximum(gaps, 1) / np.maximum(fewer, 1)
-        return Grid(tuple(int(n) + 1 for n in fewer), self.affine * [*steps, 1])
-
-    def inside(self, voxels: Tensor, margin: float = 0.0) -> Tensor:
-        """Weights of voxels (..., 3): 0 from `margin` past the last centre, 1 a voxel inside."""
-        half = (voxels.new_tensor(self.shape) - 1) / 2
-        x, y, z = (half + margin - (voxels - half).abs_()).unbind(-1)
-        return torch.minimum(torch.minimum(x, y), z).clamp_(0, 1)
-
-
-def transformed(points: Tensor, affine: Floats) -> Tensor:
-    matrix = points.new_tensor(affine[:3])
-    return points @ matrix[:, :3].T + matrix[:, 3]
+from bids_odfglow.diffusion.grids import Grid
 
 
 def blurred(images: Tensor, grid: Grid, sigma_mm: float, onto: Grid | None = None) -> Tensor:
-    """Images (..., x, y, z) under a Gaussian, on their grid or on a coarsened one."""
+    """Images (..., x, y, z) under a Gaussian, on their grid or on a thinned one."""
     matrices = []
     for old, new, spacing in zip(grid.shape, (onto or grid).shape, grid.spacing, strict=True):
         offsets = torch.linspace(0, old - 1, new)[:, None] - torch.arange(old)

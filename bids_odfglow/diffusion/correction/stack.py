@@ -10,8 +10,9 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from bids_odfglow.diffusion.correction.sampling import Grid, blurred
+from bids_odfglow.diffusion.correction.sampling import blurred
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.storage import Reordering
 
@@ -99,7 +100,7 @@ class Stack:
 
     def smoothed(self, volumes: list[int], sigma_mm: float) -> tuple[Tensor, Grid]:
         """Blurred volumes (volumes, x, y, z), on as coarse a grid as the blur allows."""
-        grid = self.grid.coarsened(1.3 * sigma_mm)
+        grid = self.grid.thinned(1.3 * sigma_mm)
         images = torch.empty(len(volumes), *grid.shape, device=self.device)
         for image, volume in zip(images, volumes, strict=True):
             image.copy_(blurred(self.image(volume), self.grid, sigma_mm, grid))

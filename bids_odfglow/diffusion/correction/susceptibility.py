@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from bids_odfglow.diffusion.correction.head import Head
-from bids_odfglow.diffusion.correction.sampling import Grid, blurred, transformed, trilinear
+from bids_odfglow.diffusion.correction.sampling import blurred, trilinear
 from bids_odfglow.diffusion.correction.warps import Field, Warps, rigid, rigid_derivatives
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid, transformed_points
 from bids_odfglow.diffusion.series import Series
 
 _SMOOTHNESS = 0.05
@@ -56,10 +57,10 @@ def estimate_field(first: Warps, second: Warps, head: Head) -> Field:
     if abs(along) < _MAX_MEAN_SHIFT_MM:
         second.poses[:, :3, 3] -= along * shift / mm_per_hertz
 
-    finest = max(_FINEST_MM, head.grid.voxel_mm)
+    finest = max(_FINEST_MM, head.grid.voxel_size)
     shifts = torch.zeros(2, 2, 2, device=head.points.device)
     for level in range(int(np.log2(16 / finest) + 0.25), -1, -1):
-        grid = head.grid.coarsened(finest * 2**level if level else _FINEST_MM)
+        grid = head.grid.thinned(finest * 2**level if level else _FINEST_MM)
         shifts = functional.interpolate(
             shifts[None, None], grid.shape, mode="trilinear", align_corners=True
         )[0, 0]
@@ -83,14 +84,14 @@ class _Image:
         stack, shift = warps.stack, warps.stack.series.shift_per_hertz
         assert shift is not None
         image = blurred(stack.mean_b0(), stack.grid, sigma_mm)
-        voxels = stack.grid.voxels(transformed(head.points, warps.poses[0]))
+        voxels = stack.grid.voxels(transformed_points(warps.poses[0], head.points))
         image /= trilinear(image[None], voxels[None]).mean() + 1e-20
         return cls(warps, torch.stack([image, *torch.gradient(image)]), shift / mm_per_hertz)
 
     def unwarp(self, points: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Values, their gradients in scanner axes, and where they were measured."""
         grid = self.warps.stack.grid
-        seen = transformed(points, self.warps.poses[0])
+        seen = transformed_points(self.warps.poses[0], points)
         voxels = grid.voxels(seen + shifts[..., None] * seen.new_tensor(self.shift))
         values = trilinear(self.channels, voxels.expand(4, *voxels.shape)).movedim(0, -1)
         gradients = values[..., 1:] @ values.new_tensor(np.linalg.inv(grid.affine[:3, :3]))

@@ -13,7 +13,7 @@ from bids_odfglow.diffusion.correction.prediction import (
     left_out_residuals,
     mean_covariance,
 )
-from bids_odfglow.diffusion.correction.sampling import Grid, blurred
+from bids_odfglow.diffusion.correction.sampling import blurred
 from bids_odfglow.diffusion.correction.shell import Shell
 from bids_odfglow.diffusion.correction.warps import (
     MONOMIALS,
@@ -26,6 +26,7 @@ from bids_odfglow.diffusion.correction.warps import (
     terms,
 )
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid
 from bids_odfglow.geometry.harmonics import harmonics
 
 _PRIOR_MM = 10.0
@@ -127,7 +128,7 @@ class _Level:
 
     def gradients(self) -> Tensor:
         """(volumes, points, 3) a millimetre, from the corners of a small tetrahedron."""
-        corners = self.points.new_tensor(_TETRAHEDRON) * self.grid.voxel_mm / 4
+        corners = self.points.new_tensor(_TETRAHEDRON) * self.grid.voxel_size / 4
         values = [self.sample(terms(self.points + c, self.head.field))[0] for c in corners]
         return torch.stack(values, -1) @ (corners / corners.square().sum(0))
 
@@ -170,7 +171,7 @@ class _Level:
                 warps.eddy[volumes, 1:] += steps[:, RIGID:]
             total += steps[:, :RIGID]
             residuals = to_residuals @ self.sample(at)[0]
-            if rigid_size(steps).max() < 0.03 * self.grid.voxel_mm:
+            if rigid_size(steps).max() < 0.03 * self.grid.voxel_size:
                 break
         variances = sandwich(self.points, weighted, residuals, inverse)
         errors = np.sqrt(np.median(variances, 0))[:-1]

@@ -17,9 +17,10 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from bids_odfglow.diffusion.correction.sampling import Grid, trilinear
+from bids_odfglow.diffusion.correction.sampling import trilinear
 from bids_odfglow.diffusion.correction.stack import Stack
 from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.grids import Grid
 
 RADIUS_MM = 50.0
 """Angles and polynomials are scaled to the millimetres that they move a point this far out."""
@@ -61,8 +62,8 @@ def rigid(steps: Floats) -> Floats:
 
 def rigid_parameters(poses: Floats) -> Floats:
     """The inverse of `rigid`."""
-    turns = Rotation.from_matrix(poses[..., :3, :3]).as_rotvec()
-    return np.concatenate([poses[..., :3, 3], turns * RADIUS_MM], -1)
+    rotations = Rotation.from_matrix(poses[..., :3, :3]).as_rotvec()
+    return np.concatenate([poses[..., :3, 3], rotations * RADIUS_MM], -1)
 
 
 def rigid_derivatives(points: Tensor, gradients: Tensor) -> Tensor:

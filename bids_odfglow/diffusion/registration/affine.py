@@ -89,11 +89,11 @@ def _starts(moving: ScalarMaps, fixed: ScalarMaps) -> Tensor:
     starts = []
     for scale, rise, pitch in product((widths, 1.0), _RISES, _PITCHES):
         cos, sin = math.cos(pitch), math.sin(pitch)
-        turn = torch.tensor([[1, 0, 0], [0, cos, sin], [0, -sin, cos]], dtype=torch.float64)
+        rotation = torch.tensor([[1, 0, 0], [0, cos, sin], [0, -sin, cos]], dtype=torch.float64)
         slack = spreads[0][0] - scale * spreads[1][0]
         pose = torch.eye(4, dtype=torch.float64)
-        pose[:3, :3] = scale * turn
-        pose[:3, 3] = centres[0] - scale * turn @ centres[1] + rise * slack * turn[:, 2]
+        pose[:3, :3] = scale * rotation
+        pose[:3, 3] = centres[0] - scale * rotation @ centres[1] + rise * slack * rotation[:, 2]
         starts.append(pose)
     return torch.stack(starts)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.registration.grids import Grid
+from bids_odfglow.diffusion.grids import Grid
 from bids_odfglow.diffusion.tensor import fractional_anisotropy, mean_diffusivity
 from bids_odfglow.errors import DataError
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.affine import find_pose, pose_scale
 from bids_odfglow.diffusion.registration.anatomy import Features, ScalarMaps
-from bids_odfglow.diffusion.registration.grids import Grid, transformed
 
 STEPS = (15, 20, 20)
 """At voxels 4, 2 and 1 times the fixed grid's."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.registration.grids import Grid, transformed
+from bids_odfglow.diffusion.grids import Grid, transformed
 from bids_odfglow.diffusion.tensor import by_blocks, mean_diffusivity
 from bids_odfglow.geometry.fields import interpolate
 from bids_odfglow.geometry.flat import Euclidean
@@ -47,7 +47,7 @@ class Resampler:
     ) -> Self:
         """From each template voxel's position in the scan (x, y, z, 3), in mm.
 
-        Directions turn by the rotation R in the Jacobian's polar form J = R S (finite strain,
+        Directions rotate by the rotation R in the Jacobian's polar form J = R S (finite strain,
         Alexander et al. 2001). Leaving out S keeps differences of anatomy out of an ODF's shape.
         """
 
@@ -69,8 +69,8 @@ class Resampler:
         def logarithm(block: Tensor) -> Tensor:
             return pack(spectral(lambda values: values.maximum(floor).log(), unpack(block))[0])
 
-        turned = congruence(self.rotations, self.scalars(by_blocks(logarithm, tensors)))
-        return turned * multiplicities(3, turned).sqrt()
+        rotated = congruence(self.rotations, self.scalars(by_blocks(logarithm, tensors)))
+        return rotated * multiplicities(3, rotated).sqrt()
 
     def roots(self, roots: Tensor) -> Tensor:
         """Root ODFs (scan voxels, 45)."""

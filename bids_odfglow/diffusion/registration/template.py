@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.affine import find_pose, mean_pose, pose_correlation
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
-from bids_odfglow.diffusion.registration.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.nonlinear import SLOPPY_STEPS, STEPS, find_warp
 from bids_odfglow.diffusion.registration.quality import brain_dice
 

@@ -128,7 +128,9 @@ def _same_slab(first: Acquisition, second: Acquisition) -> bool:
 def _stands_alone(group: Sequence[Acquisition], main: Acquisition) -> bool:
     table = GradientTable.joined([run.table for run in group])
     enough = table.b0.any() and table.direction_count() >= TENSOR_DIRECTIONS
-    return bool(enough) and not all(_is_short(run, main) and _is_turned(run, main) for run in group)
+    return bool(enough) and not all(
+        _is_short(run, main) and _encoding_differs(run, main) for run in group
+    )
 
 
 def _joins(run: Acquisition, group: Sequence[Acquisition]) -> bool:
@@ -137,17 +139,17 @@ def _joins(run: Acquisition, group: Sequence[Acquisition]) -> bool:
     if run.run.bval is None or not len(run.table):
         return False
     if not _is_short(run, main) or any(
-        not _is_short(other, main) and not _is_turned(run, other) for other in group
+        not _is_short(other, main) and not _encoding_differs(run, other) for other in group
     ):
         return True
-    return not any(other.table.b0.any() for other in group if not _is_turned(other, main))
+    return not any(other.table.b0.any() for other in group if not _encoding_differs(other, main))
 
 
 def _is_short(run: Acquisition, main: Acquisition) -> bool:
     return run.weighted <= min(TENSOR_DIRECTIONS, main.weighted // 2)
 
 
-def _is_turned(run: Acquisition, other: Acquisition) -> bool:
+def _encoding_differs(run: Acquisition, other: Acquisition) -> bool:
     """Whether the phase encoding differs or, where it is not stated, the names suggest so."""
     if run.blip.any() and other.blip.any():
         return bool(run.blip @ other.blip < 0.8)

@@ -8,11 +8,11 @@ import torch
 from bids_odfglow.diffusion.correction.gain import match_gains
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.diffusion.storage import Reordering, voxel_hash
+from bids_odfglow.diffusion.storage import Reordering, empty_image, voxel_hash
 from bids_odfglow.diffusion.tensor import supports_tensor, tensor_design
-from bids_odfglow.errors import InputError, blaming
-from bids_odfglow.io.formats.gradients import acquired_table, listed, run_table
-from bids_odfglow.io.formats.images import empty_image, read_header, read_volumes
+from bids_odfglow.errors import InputError, blaming, listed
+from bids_odfglow.io.formats.gradients import acquired_table, run_table
+from bids_odfglow.io.formats.images import read_header, read_volumes
 from bids_odfglow.records.scans import Run, Scan
 
 _B0_BRIGHTNESS = 0.75

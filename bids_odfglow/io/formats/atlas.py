@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.registration.grids import transformed
+from bids_odfglow.diffusion.grids import transformed
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.formats.images import read_header, read_image
 from bids_odfglow.io.formats.tables import delimiter_in
@@ -133,7 +133,7 @@ def read_region_names(path: Path) -> dict[int, str]:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter != " " and delimiter in line:
         row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        return [cell.strip() for cell in row]
+        return [" ".join(cell.split()) for cell in row]
     words = line.split()
     # FreeSurfer's tables end a line with four numbers, for a colour.
     if len(words) > 5 and all(map(str.isdigit, words[-4:])):

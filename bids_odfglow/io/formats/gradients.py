@@ -1,14 +1,19 @@
 """Gradient tables on disk. Directions are in scanner axes once read, and in BIDS's when written."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices, bvec_axes
-from bids_odfglow.errors import InputError
+from bids_odfglow.diffusion.gradients import (
+    Floats,
+    GradientTable,
+    RunTable,
+    bvec_axes,
+    usable_table,
+)
+from bids_odfglow.errors import InputError, blaming, listed
 from bids_odfglow.geometry.symmetries import voxel_axes
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.formats.images import read_header
@@ -16,21 +21,7 @@ from bids_odfglow.io.text import read_text
 from bids_odfglow.records.scans import Preprocessed, Run, Scan
 
 MAX_B = 100_000.0
-LENGTH_TOLERANCE = 0.06
-"""Rounding leaves a vector this near unit length. One further off may encode a lower b-value."""
-
 _MAX_BYTES = 2**20
-_NO_LENGTH = 1e-3
-
-
-@dataclass(frozen=True, eq=False)
-class RunTable:
-    """The table of a run's usable volumes, and the volumes that it leaves out."""
-
-    table: GradientTable
-    kept: Indices
-    directionless: Indices
-    """Weighted volumes with no direction, such as trace images."""
 
 
 def read_table(bval: Path, bvec: Path, affine: Floats, b0_threshold: float = 50.0) -> GradientTable:
@@ -38,7 +29,8 @@ def read_table(bval: Path, bvec: Path, affine: Floats, b0_threshold: float = 50.
     bvals, vectors = _read_bvals(bval), _read_vectors(bvec)
     if len(bvals) != len(vectors):
         raise InputError(bvec, f"has {len(vectors)} vectors, but {bval.name} has {len(bvals)}")
-    usable = _usable(bvals, vectors, b0_threshold, bvec)
+    with blaming(bvec):
+        usable = usable_table(bvals, vectors, b0_threshold)
     if len(usable.directionless):
         raise InputError(bvec, f"weighted volumes lack a direction: {listed(usable.directionless)}")
     return usable.table.rotated(bvec_axes(affine))
@@ -56,7 +48,7 @@ def preprocessed_table(scan: Preprocessed) -> GradientTable:
 
 
 def acquired_table(scan: Scan, b0_threshold: float) -> GradientTable:
-    """The volumes that preprocessing keeps, in its order, before it turns their directions.
+    """The volumes that preprocessing keeps, in its order, before it rotates their directions.
 
     It drops a volume that turns out blank as well, but never so that a long scan becomes short.
     """
@@ -80,9 +72,9 @@ def run_table(run: Run, b0_threshold: float) -> RunTable:
         counts = ((run.bval, len(bvals), "b-values"), (run.bvec, len(vectors), "vectors"))
         found = " and ".join(f"{path.name} has {n} {what}" for path, n, what in counts if path)
         raise InputError(run.image, f"has {header.volumes} volumes, but {found}; they must agree")
-    usable = _usable(bvals, vectors, b0_threshold, run.bvec or run.image)
-    table = usable.table.rotated(stored_axes(run, header.affine))
-    return RunTable(table, usable.kept, usable.directionless)
+    with blaming(run.bvec or run.image):
+        usable = usable_table(bvals, vectors, b0_threshold)
+    return replace(usable, table=usable.table.rotated(stored_axes(run, header.affine)))
 
 
 def stored_axes(run: Run, affine: Floats) -> Floats:
@@ -90,32 +82,6 @@ def stored_axes(run: Run, affine: Floats) -> Floats:
     if run.bvec_frame == "scanner":
         return np.eye(3)
     return bvec_axes(affine) if run.bvec_frame == "bids" else voxel_axes(affine)
-
-
-def listed(values: Iterable[object], most: int = 8) -> str:
-    """The first few values, for a message."""
-    words = list(map(str, values))
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
-
-
-def _usable(bvals: Floats, vectors: Floats, b0_threshold: float, bvec: Path) -> RunTable:
-    weighted = bvals > b0_threshold
-    # MRtrix3 writes NaN for the direction of a volume that has none.
-    vectors = np.where((weighted & ~np.isnan(vectors).all(1))[:, None], vectors, 0.0)
-    lengths = np.hypot.reduce(vectors, axis=1)
-    pointed = ~(lengths < _NO_LENGTH)
-    if (pointed & ~(np.abs(lengths - 1) <= LENGTH_TOLERANCE)).any():
-        found = listed(np.unique(lengths[pointed].round(2)))
-        raise InputError(
-            bvec,
-            f"weighted volumes have vectors of length {found}, and each must be 1. If the lengths "
-            "encode the weighting, multiply each b-value by its vector's squared length; in either "
-            "case, scale the vectors to length 1",
-        )
-    directions = vectors / np.where(pointed, lengths, 1.0)[:, None]
-    kept = pointed | ~weighted
-    table = GradientTable(np.where(weighted, bvals, 0.0), directions)[kept]
-    return RunTable(table, np.flatnonzero(kept), np.flatnonzero(~kept))
 
 
 def _read_bvals(path: Path) -> Floats:

@@ -19,6 +19,7 @@ from nibabel.volumeutils import apply_read_scaling
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import Floats
+from bids_odfglow.diffusion.storage import empty_image
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import replacing
 from bids_odfglow.io.text import existing
@@ -76,12 +77,6 @@ def read_image(path: Path) -> Tensor:
     for index, volume in enumerate(read_volumes(path)):
         values[..., index] = volume
     return values
-
-
-def empty_image(shape: tuple[int, ...], volumes: int) -> Tensor:
-    """Room for (x, y, z, volumes), laid out as a file is."""
-    # NumPy asks the kernel for huge pages, which fill much faster than torch's small ones.
-    return torch.from_numpy(np.empty((*shape, volumes), np.float32, order="F"))
 
 
 def read_mask(path: Path) -> Tensor:

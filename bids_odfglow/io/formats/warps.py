@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool3d
 
+from bids_odfglow.diffusion.grids import Grid
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
-from bids_odfglow.diffusion.registration.grids import Grid
 from bids_odfglow.diffusion.registration.resampling import Resampler
 from bids_odfglow.errors import blaming
 from bids_odfglow.io.formats.images import (

@@ -21,8 +21,6 @@ from bids_odfglow.io.formats.warps import (
 from bids_odfglow.records.scans import Fits
 from bids_odfglow.records.template import Coverage, Registered, Template
 
-LEAST_FA = 0.15
-
 _SCANS = "scans"
 _LEAST_COVERAGE = 0.8
 """The share of the template's white matter below which the user hears what the mask lost."""
@@ -79,21 +77,14 @@ def register_scan(
 def find_coverage(template: Template, registered: tuple[Registered, ...], folder: Path) -> Coverage:
     """The analysis mask, and the table of how well each scan was registered."""
     scans = sorted(registered, key=lambda scan: str(scan.name))
-    white = (read_image(template.fa) > LEAST_FA)[..., 0] & (read_image(template.brain) > 0.5)[
-        ..., 0
-    ]
-    everyone, total, count, shares = torch.ones_like(white), torch.zeros(()), torch.zeros(()), []
-    for scan in scans:
-        covered = read_mask(scan.covered)
-        everyone &= covered
-        total, count = total + read_image(scan.fa)[..., 0], count + covered
-        shares.append(((covered & white).sum() / white.sum().clamp_min(1)).item())
-    mean_fa = total / count.clamp_min(1)
-    mask = everyone & (mean_fa > LEAST_FA)
+    fa, brain = (read_image(path)[..., 0] for path in (template.fa, template.brain))
+    moved = ((read_image(scan.fa)[..., 0], read_mask(scan.covered)) for scan in scans)
+    common = quality.common_ground(fa, brain, moved)
+    shares = common.shares
     least = f"{scans[shares.index(min(shares))].name} covers the least, {min(shares):.0%}"
-    if not mask.any():
+    if not common.mask.any():
         raise DataError(
-            f"no voxel with mean FA above {LEAST_FA} is covered by every scan ({least}); "
+            f"no voxel with mean FA above {quality.LEAST_FA} is covered by every scan ({least}); "
             "check the brain masks, or leave scans out with --exclude"
         )
 
@@ -105,7 +96,7 @@ def find_coverage(template: Template, registered: tuple[Registered, ...], folder
             f"Registration is poor for {', '.join(map(str, outliers))}. They are still in the "
             "analysis: look at their images, and consider --exclude."
         )
-    if (kept := (everyone & white).sum() / white.sum()) < _LEAST_COVERAGE:
+    if (kept := common.share) < _LEAST_COVERAGE:
         notes.append(f"Only {kept:.0%} of the template's white matter is in every scan; {least}.")
     rows = [
         {
@@ -120,8 +111,8 @@ def find_coverage(template: Template, registered: tuple[Registered, ...], folder
     ]
     affine = read_header(template.fa).affine
     return Coverage(
-        write_image(folder / "desc-analysis_mask.nii.gz", mask, affine),
-        write_image(folder / "desc-mean_fa.nii.gz", mean_fa, affine),
+        write_image(folder / "desc-analysis_mask.nii.gz", common.mask, affine),
+        write_image(folder / "desc-mean_fa.nii.gz", common.mean_fa, affine),
         write_tsv(folder / "registration.tsv", rows),
         outliers,
         tuple(notes),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.coherence import check_gradients
 from bids_odfglow.diffusion.correction import Corrected, correct, join_runs
+from bids_odfglow.diffusion.correction.fsl import why_not_fsl
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.mask import brain_mask, has_signal
 from bids_odfglow.diffusion.series import Series
@@ -19,7 +20,6 @@ from bids_odfglow.io.bids.loading import Loaded, load_scan
 from bids_odfglow.io.derivatives.names import raw_uri, scan_file, write_sidecar
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.formats.confounds import write_confounds
-from bids_odfglow.io.formats.eddy import why_not_fsl
 from bids_odfglow.io.formats.gradients import stored_axes, write_table
 from bids_odfglow.io.formats.images import read_header, read_mask, write_image
 from bids_odfglow.io.text import read_text

@@ -7,7 +7,7 @@ from scipy.linalg import polar
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
-from bids_odfglow.diffusion.registration.grids import Grid, transformed
+from bids_odfglow.diffusion.grids import Grid, transformed
 from bids_odfglow.diffusion.registration.resampling import Resampler
 from bids_odfglow.geometry.matrices import congruence
 from bids_odfglow.geometry.odf import (

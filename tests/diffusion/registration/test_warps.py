@@ -5,8 +5,8 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from bids_odfglow.diffusion.grids import transformed
 from bids_odfglow.diffusion.registration.affine import find_pose
-from bids_odfglow.diffusion.registration.grids import transformed
 from bids_odfglow.diffusion.registration.nonlinear import register
 from bids_odfglow.diffusion.registration.quality import outlying
 from bids_odfglow.diffusion.registration.resampling import jacobians

@@ -1,6 +1,7 @@
 """Voxel grids in scanner space, and the filters that registration runs on them.
 
-Within this package an image is (channels, x, y, z), and positions are (3, ...) in mm.
+Coordinates are in mm. *Positions* are (3, ...), as registration keeps them beside its images
+(channels, x, y, z); *points* are (..., 3), as correction does.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ def transformed(matrix: NDArray[np.floating], positions: Tensor) -> Tensor:
     """Positions (3, ...) under an affine matrix (4, 4)."""
     rows = torch.from_numpy(matrix[:3]).to(positions)
     return torch.addmm(rows[:, 3:], rows[:, :3], positions.flatten(1)).view(positions.shape)
+
+
+def transformed_points(matrix: NDArray[np.floating], points: Tensor) -> Tensor:
+    """Points (..., 3) under an affine matrix (4, 4)."""
+    rows = points.new_tensor(matrix[:3])
+    return points @ rows[:, :3].T + rows[:, 3]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +58,38 @@ class Grid:
         """The grid's longest side, in mm."""
         return float((self.spacing * self.shape).max())
 
+    def matches(self, other: Self) -> bool:
+        return self.shape == other.shape and np.allclose(self.affine, other.affine, atol=1e-3)
+
+    def indices(self, device: torch.device, dim: int = -1) -> Tensor:
+        """The three indices of every voxel (x, y, z), as floats along a new axis `dim`."""
+        axes = [torch.arange(n, dtype=torch.float32, device=device) for n in self.shape]
+        return torch.stack(torch.meshgrid(axes, indexing="ij"), dim)
+
     def positions(self, device: torch.device) -> Tensor:
         """The centre (3, x, y, z) of each voxel."""
-        axes = [torch.arange(n, dtype=torch.float32, device=device) for n in self.shape]
-        return transformed(self.affine, torch.stack(torch.meshgrid(axes, indexing="ij")))
+        return transformed(self.affine, self.indices(device, 0))
+
+    def points(self, device: torch.device) -> Tensor:
+        """The centre (x, y, z, 3) of each voxel."""
+        return transformed_points(self.affine, self.indices(device))
+
+    def voxels(self, points: Tensor) -> Tensor:
+        """Where points lie among the voxels' indices."""
+        return transformed_points(np.linalg.inv(self.affine), points)
+
+    def inside(self, voxels: Tensor, margin: float = 0.0) -> Tensor:
+        """Weights of voxels (..., 3): 0 from `margin` past the last centre, 1 a voxel inside."""
+        half = (voxels.new_tensor(self.shape) - 1) / 2
+        x, y, z = (half + margin - (voxels - half).abs_()).unbind(-1)
+        return torch.minimum(torch.minimum(x, y), z).clamp_(0, 1)
+
+    def thinned(self, spacing: float) -> "Grid":
+        """Voxels about this far apart, but no nearer than now, between the same corner centres."""
+        gaps = np.array(self.shape) - 1
+        fewer = np.ceil(gaps * np.minimum(self.spacing / spacing, 1) - 0.01)
+        steps = np.maximum(gaps, 1) / np.maximum(fewer, 1)
+        return Grid(tuple(int(n) + 1 for n in fewer), self.affine * [*steps, 1])
 
     def coarsened(self, spacing: float) -> "Grid":
         """The same box with voxels of about this size, but none smaller than now."""

@@ -1,6 +1,6 @@
 """Twenty noisy, differently placed copies of a real brain, with fibres turned in half of them.
 
-    python -m benchmarks.studies.turned_fibres SCAN_dwi.nii.gz DIR [app options]
+    python -m benchmarks.studies.rotated_fibres SCAN_dwi.nii.gz DIR [app options]
 
 The scan must have one shell. The study fails unless each measure that sees direction finds the
 region, and no measure finds anything elsewhere. It resumes from DIR.

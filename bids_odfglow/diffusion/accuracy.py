@@ -1,23 +1,15 @@
-"""How near predicted ODFs come to reference ODFs. Each measure gives one value a voxel."""
+"""How near predicted ODFs come to reference ODFs, and the measures of one ODF."""
 
-from functools import cache
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bids_odfglow.geometry.harmonics import harmonic_order, harmonics, spiral_directions
+from bids_odfglow.diffusion.peaks import MATCH_DEGREES, find_peaks, nearest_degrees
+from bids_odfglow.geometry.odf import UNIFORM_COEFFICIENT, sample
 
 WHITE_MATTER_FA = 0.25
-
-_PEAK_DIRECTIONS = 1000
-_PEAK_NEIGHBOURS = 8
-_PEAK_SHARE = 0.5
-_PEAK_SEPARATION_DEGREES = 25
-_MOST_PEAKS = 3
-_PEAK_CANDIDATES = 12
-_PEAK_BLOCK = 240
 
 
 def white_matter(mask: Tensor, fa: Tensor) -> Tensor:
@@ -43,36 +35,22 @@ def angular_correlation(first: Tensor, second: Tensor) -> Tensor:
     return cosine
 
 
+def generalized_fa(odfs: Tensor) -> Tensor:
+    """An ODF's standard deviation over its root mean square (Tuch 2004); 0 for a zero ODF."""
+    size: Tensor = odfs.norm(dim=-1).clamp_min(torch.finfo(odfs.dtype).tiny)
+    anisotropic: Tensor = odfs[..., 1:].norm(dim=-1)
+    return anisotropic / size
+
+
 def peaks(odfs: Tensor) -> Tensor:
-    """Up to three peak directions (voxels, 3, 3), the highest first, and zeros for the rest.
-
-    A peak reaches half of the ODF's range and lies 25 degrees from any higher one, as in DIPY.
-    """
-    directions, neighbours = (x.to(odfs.device) for x in _peak_sphere())
-    basis = harmonics(directions, harmonic_order(odfs.shape[-1])).to(odfs)
-    maxima = [_local_maxima(basis @ block.T, neighbours) for block in odfs.split(_PEAK_BLOCK)]
-    heights, places = (torch.cat(parts) for parts in zip(*maxima, strict=True))
-    candidates, found = directions.to(odfs)[places], []
-    for _ in range(_MOST_PEAKS):
-        height, index = heights.max(-1, keepdim=True)
-        found.append(candidates.take_along_dim(index[..., None], 1) * (height > 0)[..., None])
-        cosines = (found[-1] * candidates).sum(-1).abs()
-        heights = heights * (cosines <= np.cos(np.radians(_PEAK_SEPARATION_DEGREES)))
-    return torch.cat(found, 1)
-
-
-def _local_maxima(values: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-    """The heights and places (voxels, k) of the highest, from values (directions, voxels)."""
-    values -= values.amin(0).clamp_min(0)
-    needed = (_PEAK_SHARE * values.amax(0).clamp_min(1e-5)).expand_as(values).clone()
-    for neighbour in neighbours.T:
-        torch.maximum(needed, values.index_select(0, neighbour), out=needed)
-    heights, places = values.mul_(needed.le_(values)).T.topk(_PEAK_CANDIDATES)
-    return heights, places
+    """The peaks of diffusion ODFs, which stand on a high floor: those above half of the range."""
+    lowered = odfs.clone()
+    lowered[:, 0] -= sample(odfs).amin(-1).clamp_min(0) / UNIFORM_COEFFICIENT
+    return find_peaks(lowered, share=0.5)
 
 
 def crossing_errors(predicted: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-    """Errors of `peaks` in the voxels where the reference has several.
+    """Errors of peaks (voxels, 3, 3) in the voxels where the reference has several.
 
     The first is the absolute difference in their number. The second is the mean angle, in degrees,
     from each reference peak to the nearest predicted one, and NaN where none is predicted.
@@ -80,13 +58,31 @@ def crossing_errors(predicted: Tensor, reference: Tensor) -> tuple[Tensor, Tenso
     crossing = reference[:, 1].any(-1)
     predicted, reference = predicted[crossing], reference[crossing]
     found, true = predicted.any(-1), reference.any(-1)
-    angles = (reference @ predicted.mT).abs().amax(-1).clamp_max(1).acos().rad2deg()
-    mean_angle = (angles * true).sum(-1) / true.sum(-1)
+    mean_angle = (nearest_degrees(reference, predicted) * true).sum(-1) / true.sum(-1)
     return (found.sum(-1) - true.sum(-1)).abs().float(), mean_angle.where(found[:, 0], torch.nan)
 
 
-@cache
-def _peak_sphere() -> tuple[Tensor, Tensor]:
-    directions = spiral_directions(_PEAK_DIRECTIONS)
-    nearest = (directions @ directions.T).abs().topk(_PEAK_NEIGHBOURS + 1).indices
-    return directions, nearest[:, 1:]
+@dataclass(frozen=True)
+class CrossingDetection:
+    """How second and third peaks fare. A match is any peak of the other ODF within 20 degrees."""
+
+    recall: float
+    """The share of the reference's that were found; NaN if it has none."""
+    precision: float
+    """The share of the predicted ones that are true; NaN if there are none."""
+
+    @property
+    def f1(self) -> float:
+        if self.recall == 0 or self.precision == 0:
+            return 0.0
+        return 2 * self.recall * self.precision / (self.recall + self.precision)
+
+
+def crossing_detection(predicted: Tensor, reference: Tensor) -> CrossingDetection:
+    """Over all voxels together, from the peaks (voxels, 3, 3) that `find_peaks` gives."""
+
+    def matched(these: Tensor, others: Tensor) -> float:
+        matches = nearest_degrees(these, others)[:, 1:] <= MATCH_DEGREES
+        return matches[these[:, 1:].any(-1)].float().mean().item()
+
+    return CrossingDetection(matched(reference, predicted), matched(predicted, reference))

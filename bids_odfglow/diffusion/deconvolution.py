@@ -24,10 +24,10 @@ _NEGATIVITY = 50 / _CONSTRAINTS
 _RIDGE = 2e-4
 """These three are the defaults of MRtrix3's `dwi2fod csd`."""
 _TOLERANCE = 1e-2
-_MULTI_TISSUE_STEPS = 200
-_MULTI_TISSUE_COUPLING = 1e-3
+_MULTI_TISSUE_STEPS = 150
+_MULTI_TISSUE_COUPLING = 6e-3
 _MULTI_TISSUE_RELAXATION = 0.9
-_ISO = 1.0
+_ISOTROPIC_WEIGHT = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,8 @@ def deconvolve_tissues(
     size = design[torch.from_numpy(table.weighted), 0].square().sum()
     fibres = harmonics(spiral_directions(_CONSTRAINTS), FOD_ORDER)
     amplitudes = torch.block_diag(
-        fibres * math.sqrt(4 * math.pi / _CONSTRAINTS), _ISO * torch.eye(len(isotropic))
+        fibres * math.sqrt(4 * math.pi / _CONSTRAINTS),
+        _ISOTROPIC_WEIGHT * torch.eye(len(isotropic)),
     ) * math.sqrt(_MULTI_TISSUE_COUPLING * size)
     return _solve(
         signal, design, normal, amplitudes, -1.0, _MULTI_TISSUE_RELAXATION, _MULTI_TISSUE_STEPS

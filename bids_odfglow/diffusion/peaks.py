@@ -7,12 +7,12 @@ comes first, and an absent one is zero.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.geometry.harmonics import (
@@ -29,7 +29,7 @@ MATCH_DEGREES = 20.0
 CONE_SHARE = 0.9
 
 _NEIGHBOURS = 6
-_LONGEST_STEP = math.radians(8)
+_LONGEST_STEP = math.radians(15)
 _SAME_PEAK = math.cos(math.radians(15))
 _FLAT = 1e-4
 """Less curvature than this, relative to the height, is rounding."""
@@ -65,7 +65,19 @@ def find_peaks(odfs: Tensor, share: float = PEAK_SHARE) -> Tensor:
     Maxima on a grid are refined by Newton's method. With a share of 0, these are the positive
     peaks of MRtrix3's `sh2peaks`.
     """
-    return by_blocks(partial(_find, share=share, search=_THOROUGH), odfs)
+
+    def find(block: Tensor) -> Tensor:
+        directions, heights = _maxima(block, share, _THOROUGH)
+        peaks = []
+        for _ in range(MOST_PEAKS):
+            height, index = heights.max(0)
+            peak = directions.take_along_dim(index[None, None], 1)
+            peaks.append(peak[:, 0] * height)
+            # Two maxima of the grid may have climbed to one peak.
+            heights = heights * (_dot(directions, peak).abs() < _SAME_PEAK)
+        return torch.stack(peaks).movedim(-1, 0)
+
+    return by_blocks(find, odfs)
 
 
 def as_sh2peaks(peaks: Tensor) -> Tensor:
@@ -75,7 +87,7 @@ def as_sh2peaks(peaks: Tensor) -> Tensor:
 
 def nearest_degrees(peaks: Tensor, others: Tensor) -> Tensor:
     """The angle (voxels, 3) from each peak to the nearest of the others, or 90 for want of one."""
-    return _nearest_degrees(*(normalize(x, dim=-1).movedim(0, -1) for x in (peaks, others))).T
+    return _nearest_degrees(_directions(peaks), _directions(others)).T
 
 
 def peak_confidence(peaks: Tensor, draws: Iterable[Tensor]) -> PeakConfidence:
@@ -85,59 +97,50 @@ def peak_confidence(peaks: Tensor, draws: Iterable[Tensor]) -> PeakConfidence:
     and the cone is the bound that a further draw keeps with probability 0.9, given the n seen:
     cone^2 = (0.1^(-1/n) - 1) * (the sum of their squares).
     """
-    directions = normalize(peaks.float(), dim=-1).movedim(0, -1).contiguous()
+    directions, count = _directions(peaks), 0
     matches, squares = directions.new_zeros(2, MOST_PEAKS, len(peaks))
-    count = 0
+    rows = 2**20 if peaks.is_cuda else 16_000
     for draw in draws:
-        drawn = by_blocks(partial(_find, share=PEAK_SHARE, search=_QUICK, unit=True), draw)
-        angles = _nearest_degrees(directions, drawn.movedim(0, -1).contiguous())
-        matched = angles <= MATCH_DEGREES
-        matches += matched
-        squares += angles.square_().mul_(matched)
         count += 1
+        for start in range(0, len(peaks), rows):
+            block = slice(start, start + rows)
+            drawn, heights = _maxima(draw[block], PEAK_SHARE, _QUICK)
+            angles = _nearest_degrees(directions[..., block], drawn * heights.sign())
+            matched = angles <= MATCH_DEGREES
+            matches[:, block] += matched
+            squares[:, block] += angles.square_().mul_(matched)
     if not count:
         raise ValueError("the confidence of peaks needs at least one draw")
     cone = (((1 - CONE_SHARE) ** (-1 / matches) - 1) * squares).sqrt()
-    cone = cone.nan_to_num(MATCH_DEGREES).clamp_max(MATCH_DEGREES) * directions.any(1)
+    cone = cone.nan_to_num(MATCH_DEGREES).clamp_max(MATCH_DEGREES) * directions.any(0)
     return PeakConfidence((matches / count).T, cone.T)
 
 
+# From here on, vectors are (3, peaks, voxels), so that arithmetic runs along the voxels.
+
+
+def _directions(peaks: Tensor) -> Tensor:
+    return normalize(peaks.float(), dim=-1).transpose(0, 2).contiguous()
+
+
 def _nearest_degrees(directions: Tensor, others: Tensor) -> Tensor:
-    """Both are unit or zero vectors (peaks, 3, voxels)."""
-    cosines = torch.stack([(directions * other).sum(1) for other in others])
+    cosines = _dot(directions[:, None], others[:, :, None])
     return cosines.abs_().amax(0).clamp_max_(1).acos_().rad2deg_()
 
 
-# From here on voxels are the last axis, along which arithmetic is vectorised.
-
-
-def _find(odfs: Tensor, share: float, search: _Search, unit: bool = False) -> Tensor:
+def _maxima(odfs: Tensor, share: float, search: _Search) -> tuple[Tensor, Tensor]:
+    """The candidates' directions and heights. Those that are no peak have a height of 0."""
+    odfs = odfs.float().nan_to_num(0, 0, 0)
     order = max(harmonic_order(odfs.shape[-1]), 2)
-    odfs = pad(odfs.float().nan_to_num(0, 0, 0), (0, harmonic_count(order) - odfs.shape[-1]))
     grid, basis, neighbours = (x.to(odfs.device) for x in _grid(search.directions, order))
-    places = torch.cat(
-        [
-            _grid_maxima(basis @ part.T, neighbours, search.candidates)
-            for part in odfs.split(2**17 if odfs.is_cuda else 2**16 // search.directions)
-        ],
-        -1,
-    )
-    directions = grid.T[:, places]
-    hessians = (_second_derivatives(order).to(odfs) @ odfs.T).unflatten(0, (-1, 6, 1))
+    basis, derivatives = (x[:, : odfs.shape[-1]].to(odfs) for x in (basis, _derivatives(order)))
+    parts = odfs.split(2**17 if odfs.is_cuda else 2**19 // search.directions)
+    places = torch.cat([_grid_maxima(basis @ x.T, neighbours, search.candidates) for x in parts], 1)
+    directions = torch.stack([axis.take(places) for axis in grid])
+    hessians = (derivatives @ odfs.T).unflatten(0, (-1, 6, 1))
     for _ in range(search.steps):
         directions, heights = _newton_step(hessians, directions, order)
-    heights = heights * (heights > share * heights.amax(0))
-    peaks = []
-    for _ in range(MOST_PEAKS):
-        height, index = _highest(heights)
-        peak = directions.take_along_dim(index[None, None], 1)
-        heights = heights * ((directions * peak).sum(0).abs() < _SAME_PEAK)
-        peaks.append(peak[:, 0] * (height > 0 if unit else height))
-    return torch.stack(peaks).movedim(-1, 0)
-
-
-def _highest(heights):
-    return heights.max(0)
+    return directions, heights * (heights > share * heights.amax(0))
 
 
 def _grid_maxima(values: Tensor, neighbours: Tensor, count: int) -> Tensor:
@@ -166,7 +169,7 @@ def _newton_step(hessians: Tensor, directions: Tensor, order: int) -> tuple[Tens
     packed = directions.new_zeros(6, *directions.shape[1:])
     for coefficients, monomial in zip(hessians, _monomials(directions, order - 2), strict=True):
         packed.addcmul_(coefficients, monomial)
-    hessian = packed[[0, 1, 2, 1, 3, 4, 2, 4, 5]].unflatten(0, (3, 3))
+    hessian = torch.stack([packed[i] for i in (0, 1, 2, 1, 3, 4, 2, 4, 5)]).unflatten(0, (3, 3))
     x, y, z = directions
     # Two tangents. The grid covers the upper hemisphere, so 1 + z stays far from 0.
     p, q = x / (1 + z), y / (1 + z)
@@ -211,7 +214,7 @@ def _monomials(directions: Tensor, degree: int) -> Iterable[Tensor]:
 
 
 @cache
-def _second_derivatives(order: int) -> Tensor:
+def _derivatives(order: int) -> Tensor:
     """The matrix from harmonics to the coefficients of each monomial in the packed Hessian."""
     directions = spiral_directions(4 * harmonic_count(order))
     sampled = torch.stack(list(_monomials(directions.T, order)), -1)
@@ -230,7 +233,8 @@ def _second_derivatives(order: int) -> Tensor:
 
 @cache
 def _grid(count: int, order: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Directions (count, 3), the harmonics there, and each one's neighbours (6, count)."""
+    """Directions (3, count), the harmonics there, and each one's neighbours (6, count)."""
     directions = spiral_directions(count)
     nearest = (directions @ directions.T).abs().topk(_NEIGHBOURS + 1).indices
-    return directions.float(), harmonics(directions, order).float(), nearest.T[1:].contiguous()
+    basis = harmonics(directions, order).float()
+    return directions.T.float().contiguous(), basis, nearest.T[1:].contiguous()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from dipy.data import get_sphere
+from dipy.reconst.odf import gfa
 from dipy.reconst.shm import sh_to_sf
 
 from bids_odfglow.diffusion import accuracy
@@ -43,6 +44,29 @@ def test_crossing_errors_count_peaks_and_measure_their_angles():
     count, angle = accuracy.crossing_errors(accuracy.peaks(predicted), accuracy.peaks(reference))
     assert count.tolist() == [0, 1]
     assert angle.tolist() == pytest.approx([12, 45], abs=3)
+
+
+def test_a_uniform_odf_has_no_peaks():
+    for count in (1, 45):
+        uniform = torch.eye(1, count) * odf.UNIFORM_COEFFICIENT
+        assert not accuracy.peaks(uniform).any()
+
+
+def test_second_peaks_are_matched_by_any_peak_of_the_other_odf():
+    x, y, z = torch.eye(3)
+    near, far, none = x + 0.3 * y, x + 0.4 * y, 0 * x
+    reference = torch.stack([z, x, y, z, x, none, z, x, none, z, none, none]).view(4, 3, 3)
+    predicted = torch.stack([x, z, none, z, -near, none, z, far, none, z, x, y]).view(4, 3, 3)
+    found = accuracy.crossing_detection(predicted, reference)
+    assert (found.recall, found.precision, found.f1) == pytest.approx((2 / 4, 2 / 5, 4 / 9))
+    assert accuracy.crossing_detection(predicted * 0, reference).f1 == 0
+
+
+def test_generalized_fa_is_dipys():
+    odfs, sphere = torch.cat([fibres(0.0), fibres(0.0, 60.0)]), get_sphere(name="repulsion724")
+    values = sh_to_sf(odfs.numpy(), sphere, sh_order_max=8, basis_type="tournier07", legacy=False)
+    np.testing.assert_allclose(accuracy.generalized_fa(odfs), gfa(values), atol=2e-3)
+    assert accuracy.generalized_fa(torch.zeros(45)) == 0
 
 
 def test_white_matter_is_eroded_once_but_not_across_a_thin_slab():

@@ -42,11 +42,16 @@ def generalized_fa(odfs: Tensor) -> Tensor:
     return anisotropic / size
 
 
-def peaks(odfs: Tensor) -> Tensor:
-    """The peaks of diffusion ODFs, which stand on a high floor: those above half of the range."""
+def less_minimum(odfs: Tensor) -> Tensor:
+    """Diffusion ODFs (voxels, count) without the floor that their lobes stand on."""
     lowered = odfs.clone()
     lowered[:, 0] -= sample(odfs).amin(-1).clamp_min(0) / UNIFORM_COEFFICIENT
-    return find_peaks(lowered, share=0.5)
+    return lowered
+
+
+def peaks(odfs: Tensor) -> Tensor:
+    """The peaks of diffusion ODFs: those that reach half of the ODF's range, as in DIPY."""
+    return find_peaks(less_minimum(odfs), share=0.5)
 
 
 def crossing_errors(predicted: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,6 @@ from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.geometry.harmonics import (
     degrees_and_phases,
-    harmonic_count,
     harmonics,
     spiral_directions,
 )

@@ -23,6 +23,9 @@ _NEGATIVITY = 50 / _CONSTRAINTS
 _RIDGE = 2e-4
 """These three are the defaults of MRtrix3's `dwi2fod csd`."""
 _TOLERANCE = 1e-2
+"""A bound on the solver's error. The error itself is several times smaller."""
+
+# These set only how soon the multi-tissue solver converges, and not to what.
 _MULTI_TISSUE_STEPS = 150
 _MULTI_TISSUE_COUPLING = 6e-3
 _MULTI_TISSUE_RELAXATION = 0.9

@@ -62,6 +62,22 @@ class Microstructure:
 
 
 @dataclass(frozen=True, eq=False)
+class Grain:
+    """Variation within a few millimetres, which each fibre population has of its own.
+
+    `waves` has five channels a population. Three bend it, by about `bend` radians and by
+    `cortical_bend` more in the cortex. One scales its density and one its dispersion, by logs
+    with the spreads `patchiness` and `fraying`.
+    """
+
+    waves: Waves
+    bend: float
+    cortical_bend: float
+    patchiness: float
+    fraying: float
+
+
+@dataclass(frozen=True, eq=False)
 class Anatomy:
     """A scanner point x shows the common anatomy's point q + warp(q), where q = pose x.
 
@@ -78,6 +94,7 @@ class Anatomy:
     microstructure: Microstructure = Microstructure()
     pose: Floats = field(default_factory=lambda: np.eye(4))
     changes: tuple[Change, ...] = ()
+    grain: Grain | None = None
 
     def planted(self, *changes: Change) -> Self:
         return replace(self, changes=(*self.changes, *changes))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from bids_odfglow.simulate.anatomy import Anatomy, Change
+from bids_odfglow.simulate.anatomy import Anatomy, Change, Grain
 from bids_odfglow.simulate.regions import outward
 from bids_odfglow.simulate.waves import like
 
@@ -52,10 +52,17 @@ def fibres_at(
     loose_densities, loose_directions = _loose(anatomy, points, pial, across, texture[:, :3])
     # Bundles end as they near the cortex.
     densities = densities * ((pial[:, None] - 1) / 4).clamp(0, 1) * (0.25 * texture[:, 3:4]).exp()
-    shares = normalize(torch.cat([densities, loose_densities], 1), p=1)
-    packing = (shares[:, :BUNDLES_AT_A_POINT] * like(points, bundles.packing)[which]).sum(1)
+    densities = torch.cat([densities, loose_densities], 1)
     directions = torch.cat([directions, loose_directions], 1)
     dispersions = pad(dispersions, (0, 3), value=tissue.loose_dispersion)
+    if grain := anatomy.grain:
+        bends, patches, frays = _grain_at(grain, points, which).split([3, 1, 1], -1)
+        bend = grain.bend + grain.cortical_bend * (-(pial[:, None, None] / 4).square()).exp()
+        directions = normalize(directions + bend * bends, dim=-1)
+        densities = densities * (grain.patchiness * patches[..., 0]).exp()
+        dispersions = dispersions * (grain.fraying * frays[..., 0]).exp()
+    shares = normalize(densities, p=1)
+    packing = (shares[:, :BUNDLES_AT_A_POINT] * like(points, bundles.packing)[which]).sum(1)
     for change in anatomy.changes:
         if change.kind == "bundle":
             share = change.size * extent(change, points, blur)[:, None]
@@ -74,6 +81,13 @@ def fibres_at(
 def extent(change: Change, points: Tensor, blur: float) -> Tensor:
     """1 in a change's ball and 0 outside it, with a border `blur` mm wide."""
     return (change.depth(points) / blur + 0.5).clamp(0, 1)
+
+
+def _grain_at(grain: Grain, points: Tensor, which: Tensor) -> Tensor:
+    """The grain (points, k, 5) of the bundles `which`, and then of the three loose populations."""
+    fields = grain.waves.values(points).unflatten(1, (-1, 5))
+    loose, bundles = fields[:, :3], fields[:, 3:]
+    return torch.cat([bundles.take_along_dim(which[..., None] % bundles.shape[1], 1), loose], 1)
 
 
 def _loose(

@@ -43,6 +43,8 @@ class Regions:
     sulcus_width: float = 0.7
     cortex: float = 2.8
     ventricles: float = 0.0
+    cortical_axons: float = 0.12
+    """The share of the cortex that counts as white matter."""
 
     def shares(self, points: Tensor, blur: float) -> tuple[Tensor, Tensor, Tensor]:
         """Volume shares (points, 3) of white, grey and fluid, with borders `blur` mm wide.
@@ -72,7 +74,8 @@ class Regions:
         brain = inside(torch.minimum(pial, below)) * (1 - ventricle)
         nucleus = inside(_depth_in(points, _NUCLEI).amax(1))
         # Axons run on into grey matter, and more so into the nuclei than into the cortex.
-        white = brain * (0.12 + 0.88 * inside(pial - self.cortex)) * (1 - 0.72 * nucleus)
+        axons = self.cortical_axons + (1 - self.cortical_axons) * inside(pial - self.cortex)
+        white = brain * axons * (1 - 0.72 * nucleus)
         return torch.stack([white, brain - white, head - brain], -1), pial, normalize(across)
 
 

@@ -10,6 +10,7 @@ from dipy.segment.mask import median_otsu
 
 from benchmarks.harness import Row, measure
 from bids_odfglow.diffusion.mask import brain_mask
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.io.bids.dataset import open_dataset
 from bids_odfglow.io.files import write_json
@@ -18,7 +19,7 @@ from bids_odfglow.io.formats.images import write_image
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 

@@ -17,13 +17,14 @@ from torch import Tensor
 
 from benchmarks.harness import Row, measure
 from bids_odfglow.diffusion.grids import Grid, transformed
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.registration.nonlinear import register
 from bids_odfglow.diffusion.tensor import fit_tensors
 from bids_odfglow.io.formats.images import read_image, write_image
 from bids_odfglow.simulate import anatomy as simulated
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 CPU = torch.device("cpu")

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.flow.grids import row_numbers
 from bids_odfglow.io.formats.gradients import write_table
 from bids_odfglow.io.formats.images import write_image, write_voxels
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 HCP_SHAPE = (145, 174, 145)

@@ -6,6 +6,7 @@ are xx xy xz yy yz zz in mm^2/s, ODFs are MRtrix3 harmonics, and both are in sca
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -16,31 +17,39 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from bids_odfglow.diffusion.accuracy import white_matter
-from bids_odfglow.diffusion.coherence import check_tensors
+from bids_odfglow.diffusion.csd import fit_csd
 from bids_odfglow.diffusion.gradients import Indices
 from bids_odfglow.diffusion.mask import brain_mask
-from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
+from bids_odfglow.diffusion.novelty import Novelty
 from bids_odfglow.diffusion.pairs import fit_pair
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.diffusion.short_scan import draw_short_scan
+from bids_odfglow.diffusion.short_scan import draw_short_scan, remaining_volumes
 from bids_odfglow.diffusion.storage import voxel_hash
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
 from bids_odfglow.errors import DataError
-from bids_odfglow.flow import generation
-from bids_odfglow.flow.learning import TrainingScan
+from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.flow.odf_glow import OdfGlow
+from bids_odfglow.flow.pairs import MeasuredScan
 from bids_odfglow.geometry.manifold import Manifold
+from bids_odfglow.io.derivatives.generated import GENERATED_MAPS
 from bids_odfglow.io.formats.gradients import read_table
 from bids_odfglow.io.formats.images import read_header, read_image
 from bids_odfglow.io.formats.models import PRETRAINED, ModelCard, load_model, save_model
-from bids_odfglow.settings import Preset
+from bids_odfglow.models.prediction import check_plausible, predict, wanted_of
+from bids_odfglow.models.recipe import Recipe, finish_learning, start_learning
+from bids_odfglow.settings import ModelInputKind, Preset
 from bids_odfglow.stats.design import make_design, relabel
 from bids_odfglow.stats.permutation import permutation_test
-from bids_odfglow.steps.model.recipe import Recipe, finish_learning, start_learning, varied_pair
-from bids_odfglow.steps.model.single_file import check_plausible
 
 Image = NDArray[np.float32]
 FileName = str | PathLike[str]
+
+_PREDICTION_FIELDS = {
+    "odf": "odfs",
+    "fod": "fods",
+    "uncertainty": "radius",
+    "likelihood": "log_likelihood",
+}
 
 
 def read_scan(image: FileName, bval: FileName, bvec: FileName, b0_threshold: float = 50) -> Series:
@@ -61,6 +70,20 @@ class Fit:
     short_tensors: Image
     short_volumes: Indices
     reference: Image | None
+
+    @property
+    def reference_volumes(self) -> Indices:
+        """Those that the short scan left out. A short scan has none."""
+        rest = remaining_volumes(self.scan.table, self.short_volumes)
+        return rest[:0] if self.reference is None else rest
+
+    @cached_property
+    def reference_fods(self) -> Image | None:
+        """Their fibre ODFs (x, y, z, 45) by CSD, which are fitted when first asked for."""
+        if self.reference is None:
+            return None
+        mask, rest = torch.from_numpy(self.mask), self.reference_volumes
+        return _image(fit_csd(self.scan.signal[mask][:, rest], self.scan.table[rest]), mask)
 
 
 def fit(
@@ -90,6 +113,16 @@ class Prediction:
     """The distance in radians within which 90% of plausible ODFs lie."""
     log_likelihood: Image
     novelty: Novelty
+    gfa: Image
+    fods: Image | None = None
+    """Fibre ODFs (x, y, z, 45). This and the rest are None if the model predicts no fibres."""
+    density: Image | None = None
+    peaks: Image | None = None
+    """(x, y, z, 9), as `sh2peaks` writes them."""
+    peak_probability: Image | None = None
+    """(x, y, z, 3)."""
+    peak_cone: Image | None = None
+    """(x, y, z, 3), in degrees."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,13 +146,25 @@ class Model:
         brain = _mask(mask, field) & field.isfinite().all(-1) & field.any(-1)
         rows = field[brain]
         check_plausible(rows)
-        made = generation.generate(self.network, rows, brain, affine)
-        traits = Traits.of(rows, brain, made.log_likelihood)
-        unlike = novelty(traits, check_tensors(rows, brain, affine), self.card.traits)
-        odfs, radius, likelihood = (
-            _image(x, brain) for x in (made.odfs, made.radius, made.log_likelihood)
+        return self._predict(ModelInput(rows, brain, affine))
+
+    def generate_from_signal(self, fit: Fit) -> Prediction:
+        """The same from all that a fit's short scan measured, which is the more accurate."""
+        scan, mask, short = fit.scan, torch.from_numpy(fit.mask), fit.short_volumes
+        wanted = wanted_of(self.card, scan.table, short, fit.reference_volumes)
+        signal = scan.signal[..., short][mask].to(self.network.radius_factor)
+        return self._predict(
+            ModelInput.of_signal(signal, scan.table[short], mask, scan.affine, wanted)
         )
-        return Prediction(odfs, radius, likelihood, unlike)
+
+    def _predict(self, scan: ModelInput) -> Prediction:
+        predicted = predict(self.network, self.card, scan)
+        images = {
+            _PREDICTION_FIELDS.get(name, name): _image(values, scan.mask)
+            for name, kind in GENERATED_MAPS.items()
+            if (values := kind.values(predicted.generation)) is not None
+        }
+        return Prediction(novelty=predicted.novelty, **images)
 
 
 def train(
@@ -127,6 +172,7 @@ def train(
     *,
     start: FileName | None = PRETRAINED,
     preset: Preset = "default",
+    model_input: ModelInputKind = "signal",
     steps: int | None = None,
     seed: int = 0,
     device: str = "cpu",
@@ -137,20 +183,23 @@ def train(
     if preset != "default" and start == PRETRAINED:
         start = None
 
-    def load(number: int, draw: int) -> TrainingScan:
+    def read(number: int) -> MeasuredScan:
         each, mask = fits[number], torch.from_numpy(fits[number].mask)
-        tensors, odfs, fa = (
-            torch.as_tensor(x)[mask] for x in (each.short_tensors, each.reference, each.fa)
+        return MeasuredScan(
+            each.scan.signal[mask].to(device),
+            each.scan.table,
+            mask,
+            each.scan.affine,
+            each.short_volumes,
+            white_matter(mask, torch.as_tensor(each.fa)[mask]),
+            lambda: torch.as_tensor(each.reference_fods)[mask],
         )
-        if draw:
-            signal, table = each.scan.signal[mask], each.scan.table
-            pair = varied_pair(signal, table, each.short_volumes, recipe, number, draw)
-            tensors, odfs = pair.tensors, pair.reference
-        return TrainingScan(tensors, odfs, mask, each.scan.affine, white_matter(mask, fa))
 
-    recipe = Recipe(preset, None if start is None else Path(start), steps, "rest", seed)
+    recipe = Recipe(
+        preset, None if start is None else Path(start), steps, "rest", seed, model_input
+    )
     voxels = sum(int(each.mask.sum()) for each in fits)
-    learner = start_learning(recipe, load, len(fits), voxels, torch.device(device))
+    learner = start_learning(recipe, read, len(fits), voxels, torch.device(device))
     learner.trainer.run()
     scans = [
         ((voxel_hash(each.scan),), each.scan.table, each.short_volumes.tolist()) for each in fits

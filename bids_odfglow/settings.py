@@ -16,6 +16,7 @@ Level = Literal["participant", "train", "group"]
 InputType = Literal["bids", "qsiprep", "hcpya"]
 Correction = Literal["auto", "fsl", "builtin", "none"]
 ReferenceVolumes = Literal["rest", "all"]
+ModelInputKind = Literal["signal", "tensor"]
 Preset = Literal["default", "paper"]
 Device = Literal["auto", "cpu", "cuda"]
 GroupMean = Literal["frechet", "diffusion"]
@@ -37,6 +38,7 @@ class Study:
     reference_volumes: ReferenceVolumes = "rest"
 
     model: str = "auto"
+    model_input: ModelInputKind = "signal"
     preset: Preset = "default"
     train_steps: int | None = None
     folds: int = 2

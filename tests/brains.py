@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from bids_odfglow.diffusion.mask import brain_mask
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.registration.anatomy import ScalarMaps
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.tensor import fit_tensors, fractional_anisotropy
@@ -17,7 +18,7 @@ from bids_odfglow.io.formats.images import read_header, read_image, write_image
 from bids_odfglow.records.scans import Fits, Preprocessed, ScanName
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 

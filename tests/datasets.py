@@ -8,13 +8,14 @@ import nibabel as nib
 import numpy as np
 import torch
 
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.tensor import fit_tensors
 from bids_odfglow.io.bids.dataset import open_dataset
 from bids_odfglow.io.formats.gradients import preprocessed_table
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.anatomy import common_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 from bids_odfglow.steps.participant.preprocess import preprocess_scan
 

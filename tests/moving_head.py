@@ -10,6 +10,7 @@ from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation
 
 from bids_odfglow.diffusion.correction.warps import terms
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.series import PhaseEncoding, Series
 from bids_odfglow.diffusion.storage import Reordering
 from bids_odfglow.diffusion.tensor import fit_tensors
@@ -17,7 +18,7 @@ from bids_odfglow.io.formats.gradients import read_table
 from bids_odfglow.io.formats.images import read_header, read_image
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 
 FORWARD = PhaseEncoding(1, 1, 0.05)

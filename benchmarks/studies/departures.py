@@ -17,13 +17,13 @@ import torch
 
 from benchmarks.studies.held_out import CPU, DEVICE, fitted_scans
 from bids_odfglow.flow.generation import generate
-from bids_odfglow.flow.learning import Learner, TrainingScan
+from bids_odfglow.flow.inputs import TrainingScan
+from bids_odfglow.flow.learning import Learner
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_ARCHITECTURE, PAPER_SCHEDULE, Architecture, Schedule
 from bids_odfglow.geometry import odf
-from bids_odfglow.steps.model.recipe import Recipe
-from bids_odfglow.steps.model.train import scan_loader
-from workflows.pretraining.pretrain import simulated_scan
+from bids_odfglow.steps.model.train import read_scan
+from workflows.pretraining.scans import draw_scan, draw_window
 
 MODEL, TRAINING = Architecture(), Schedule(patches=2, learning_rate=5e-3)
 SQUEEZED = replace(MODEL, levels=1, coupling_kernel=3)
@@ -47,9 +47,9 @@ VARIANTS = {
 
 def distance_share(model: OdfGlow, scan: TrainingScan) -> float:
     """The white-matter distance, as a share of that of the tensor's own ODF."""
-    made = generate(model, scan.tensors, scan.mask, scan.affine).odfs.cpu()[scan.white_matter]
+    made = generate(model, scan.short).odfs.cpu()[scan.white_matter]
     reference = odf.amplitudes_of_odf(scan.odfs[scan.white_matter])
-    analytic = odf.analytic_amplitudes(scan.tensors[scan.white_matter])
+    analytic = odf.analytic_amplitudes(scan.short.tensors[scan.white_matter])
     distances = odf.amplitude_distance(
         torch.stack([odf.amplitudes_of_odf(made), analytic]), reference
     )
@@ -61,11 +61,17 @@ def scans_from(
 ) -> tuple[Callable[[int, int], TrainingScan], int, int, list[TrainingScan]]:
     """The training scans' loader, their number, the draws of each, and the scans to score."""
     if source == "simulation":
-        scans = [simulated_scan(2 * 10**6 + number, 26, CPU) for number in range(20)]
+        scans = [
+            draw_scan(draw_window(seed, 26, CPU), seed) for seed in range(2 * 10**6, 2 * 10**6 + 20)
+        ]
         return lambda number, _: scans[number], 12, 1, scans[12:]
     first, second, third = fitted_scans(Path(source), out)
-    load = scan_loader([first, third, second], Recipe("default", None, None, "rest", seed=0))
-    return load, 2, 16, [load(2, 0)]
+    measured = [read_scan(fits, CPU) for fits in (first, third, second)]
+
+    def load(number: int, draw: int) -> TrainingScan:
+        return measured[number].pair(draw, 8 * number + draw, "rest", "tensor", fibres=False)
+
+    return load, 2, 8, [load(2, 0)]
 
 
 def main() -> None:

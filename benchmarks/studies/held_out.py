@@ -14,9 +14,9 @@ import torch
 
 from bids_odfglow.diffusion.short_scan import Draw
 from bids_odfglow.io.formats.models import PRETRAINED
+from bids_odfglow.models.recipe import Recipe
 from bids_odfglow.records.scans import Fits, Run, Scan, ScanName
 from bids_odfglow.steps.model.generate import generate_scan
-from bids_odfglow.steps.model.recipe import Recipe
 from bids_odfglow.steps.model.train import train_model
 from bids_odfglow.steps.participant.evaluate import Scorer, evaluate_scan
 from bids_odfglow.steps.participant.fit import fit_scan
@@ -41,7 +41,7 @@ def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
 
 def report(title: str, fits: Fits, model_file: Path, out: Path) -> None:
     """The distance is a share of that of the tensor's own ODF."""
-    generated = generate_scan(fits, model_file, None, 0, 1.0, 0, out, DEVICE)
+    generated = generate_scan(fits, model_file, "signal", None, 0, 1.0, 0, out, DEVICE)
     accuracy, scorer = evaluate_scan(generated), Scorer(fits)
     made, analytic, *_ = accuracy.scores
     print(

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from bids_odfglow import api
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.odf import fit_reference
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.geometry import odf
 from bids_odfglow.simulate.anatomy import CROSSING, Anatomy, Change, participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, change_mask, draw_tissue
 
 CHANGES = {
@@ -44,7 +45,7 @@ def survival(model: api.Model, change: Change, seed: int) -> dict[str, float]:
     ball, states = change_mask(anatomy, change, *GRID), []
     # The same noise in both, so that their difference is the change alone.
     for fit, truth in (imaged(each, seed) for each in (anatomy, anatomy.planted(change))):
-        made = model.generate(fit.short_tensors, fit.mask, GRID[1])
+        made = model.generate_from_signal(fit)
         rows = ball & torch.from_numpy(fit.mask)
         states.append(
             (

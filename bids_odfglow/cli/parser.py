@@ -117,6 +117,11 @@ def _add_model(parser: Parser) -> None:
         "at the train level, what to start from",
         metavar="{auto,pretrained,none,FILE}",
     )
+    add(
+        "model_input",
+        "what the model sees of the short scan; tensor is the paper's way",
+        choices=get_args(settings.ModelInputKind),
+    )
     add("preset", "the architecture and its training", choices=get_args(settings.Preset))
     add("train_steps", "for each model (default: by the amount of data)", type=int, metavar="N")
     add("folds", "for cross-fitting", metavar="K")

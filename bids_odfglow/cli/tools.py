@@ -70,13 +70,15 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("odf_file", metavar="ODF", type=Path, help="written as MRtrix3 harmonics")
     defaults = {"model": "pretrained", "units": "mm2/s", "device": "auto", "trust_gradients": False}
-    parser.set_defaults(**defaults, mask=None, uncertainty=None)
+    parser.set_defaults(**defaults, mask=None, uncertainty=None, fod=None, peaks=None)
     add = Options(parser, "generation", defaults).add
     add("layout", "the program that wrote TENSOR", choices=get_args(TensorLayout), required=True)
     add("units", "of TENSOR", choices=("mm2/s", "um2/ms", "m2/s"))
     add("mask", "a brain mask (default: the voxels that are not zero)", type=Path, metavar="FILE")
     add("model", "a model file", metavar="{pretrained,FILE}")
     add("uncertainty", "also write the 90%% radius here", type=Path, metavar="FILE")
+    add("fod", "also write fibre ODFs here", type=Path, metavar="FILE")
+    add("peaks", "also write their peaks here", type=Path, metavar="FILE")
     add("trust_gradients", "go on even if the fibres look flipped")
     add("device", "where to generate", choices=get_args(Device))
 
@@ -110,14 +112,16 @@ def _generate(
     mask: Path | None,
     model: str,
     uncertainty: Path | None,
+    fod: Path | None,
+    peaks: Path | None,
     trust_gradients: bool,
     device: Device,
 ) -> int:
     import torch
 
     from bids_odfglow.io.formats.models import PRETRAINED
+    from bids_odfglow.models.single_file import generate_file
     from bids_odfglow.pipeline.engine.resources import available_processors, choose_device
-    from bids_odfglow.steps.model.single_file import generate_file
 
     torch.set_num_threads(min(torch.get_num_threads(), available_processors()))
     unlike = generate_file(
@@ -129,6 +133,8 @@ def _generate(
         units=units,
         mask_file=mask,
         uncertainty_file=uncertainty,
+        fod_file=fod,
+        peaks_file=peaks,
         trust_axes=trust_gradients,
     )
     for cause in unlike.causes:

@@ -1,5 +1,6 @@
 """Fibre ODFs of a scan: CSD for one shell, and multi-tissue CSD for several."""
 
+import numpy as np
 from torch import Tensor
 
 from bids_odfglow.diffusion.deconvolution import FOD_ORDER, deconvolve, deconvolve_tissues
@@ -8,6 +9,7 @@ from bids_odfglow.diffusion.response import Responses, estimate_responses
 from bids_odfglow.geometry.harmonics import harmonic_count
 
 _B_RATIO = 1.4
+_FLUID_DECAY = 0.6
 
 
 def is_multi_tissue(table: GradientTable) -> bool:
@@ -27,3 +29,21 @@ def fit_csd(signal: Tensor, table: GradientTable, responses: Responses | None = 
         return deconvolve(signal, table, responses.white)
     tissues = deconvolve_tissues(signal, table, responses.white, responses.grey, responses.fluid)
     return tissues[:, : harmonic_count(FOD_ORDER)].contiguous()
+
+
+def tissue_share(signal: Tensor, table: GradientTable, responses: Responses) -> Tensor:
+    """The share (voxels,) of the weighted signal that is not fluid's.
+
+    The b0s' mean and the others' are each a mixture of white matter's and fluid's.
+    """
+    averages = np.stack([volumes / volumes.sum() for volumes in (table.b0, table.weighted)], 1)
+    bvals = table.bvals * table.weighted
+    pure = np.stack(
+        [each.at(bvals)[:, 0] @ averages for each in (responses.white, responses.fluid)]
+    )
+    if pure[1, 1] / pure[1, 0] > _FLUID_DECAY * pure[0, 1] / pure[0, 0]:
+        # What decays fastest in this scan is still tissue.
+        return signal.new_ones(len(signal))
+    means = signal @ signal.new_tensor(averages)
+    tissue = means @ signal.new_tensor(np.linalg.inv(pure)[:, 0] * pure[0, 1])
+    return (tissue / means[:, 1]).nan_to_num(0).clamp(0, 1)

@@ -33,7 +33,7 @@ class Traits:
     def of(cls, tensors: Tensor, mask: Tensor, log_likelihood: Tensor) -> Self:
         diffusivity = mean_diffusivity(tensors)
         field = tensors.new_full((*mask.shape, 6), torch.nan)
-        field[mask] = tensors / diffusivity[:, None]
+        field[mask.to(field.device)] = tensors / diffusivity[:, None]
         steps = torch.cat([field.diff(dim=axis).norm(dim=-1).flatten() for axis in range(3)])
         medians = (diffusivity.median(), steps.nanmedian().nan_to_num(), log_likelihood.median())
         return cls(*(median.item() for median in medians))

@@ -6,15 +6,21 @@ Both give spherical harmonics (voxels, count) in MRtrix3's basis and scanner axe
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bids_odfglow.diffusion.csd import fit_csd
+from bids_odfglow.diffusion.deconvolution import FOD_ORDER
 from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.geometry.harmonics import degrees_and_phases, harmonics
 from bids_odfglow.geometry.odf import UNIFORM_COEFFICIENT, odf_directions, project, unit_mass
+
+OdfKind = Literal["csa", "shore"]
 
 ORDER = 6
 CSA_SMOOTHING = 0.006
@@ -39,7 +45,7 @@ class OdfModel:
     meaning: str = "The reference ODF, fitted to measurements. It integrates to 1."
 
 
-def reference_model(table: GradientTable) -> str:
+def reference_model(table: GradientTable) -> OdfKind:
     """The row of `ODF_MODELS` that gives the reference: SHORE for several shells, CSA for one."""
     return "shore" if len(table.shells()) > 1 else "csa"
 
@@ -74,6 +80,12 @@ def fit_csa(signal: Tensor, table: GradientTable, order: int = ORDER) -> Tensor:
 
 def fit_shore(signal: Tensor, table: GradientTable) -> Tensor:
     """The ODF of the SHORE basis (Merlet and Deriche 2013), which is linear in the signal."""
+    matrix = _shore_matrix(table).to(signal.device, torch.float32)
+    return by_blocks(lambda block: unit_mass(block.float().nan_to_num(0, 0, 0) @ matrix), signal)
+
+
+@lru_cache(maxsize=64)
+def _shore_matrix(table: GradientTable) -> Tensor:
     from dipy.core.gradients import gradient_table
     from dipy.reconst.shore import l_shore, n_shore, shore_matrix, shore_matrix_odf
 
@@ -85,8 +97,7 @@ def fit_shore(signal: Tensor, table: GradientTable) -> Tensor:
         to_odf = shore_matrix_odf(ORDER, SHORE_ZETA, odf_directions().numpy())
     penalty = SHORE_LAMBDA * (n_shore(ORDER) + l_shore(ORDER))
     samples = to_odf @ np.linalg.solve(design.T @ design + penalty, design.T)
-    matrix = project(torch.from_numpy(samples.T), ORDER).to(signal.device, torch.float32)
-    return by_blocks(lambda block: unit_mass(block.float().nan_to_num(0, 0, 0) @ matrix), signal)
+    return project(torch.from_numpy(samples.T), ORDER)
 
 
 ODF_MODELS = {
@@ -104,6 +115,13 @@ ODF_MODELS = {
         fit_csa,
         "Constant-solid-angle q-ball, as in DIPY",
         {"SphericalHarmonicOrder": ORDER, "Smoothing": CSA_SMOOTHING},
+    ),
+    "csd": OdfModel(
+        fit_csd,
+        "Constrained spherical deconvolution; of three tissues, if there are several shells",
+        {"SphericalHarmonicOrder": FOD_ORDER},
+        "fod",
+        "The reference fibre ODF, fitted to measurements. It integrates to the fibre density.",
     ),
 }
 """By the `model` entity of their images."""

@@ -37,6 +37,19 @@ def reference_of(table: GradientTable, short: Indices, choice: ReferenceVolumes)
     return rest
 
 
+def volumes_for(kind: odf.OdfKind, table: GradientTable, rest: Indices) -> Indices | None:
+    """Those of a reference's volumes to which this kind of ODF can be fitted, if there are any.
+
+    CSA takes the fullest of several shells. SHORE cannot do with one.
+    """
+    if odf.reference_model(table[rest]) == kind:
+        return rest
+    shell = rest[max(table[rest].shells(), key=len)]
+    if kind == "shore" or table[shell].direction_count() < LEAST_DIRECTIONS:
+        return None
+    return np.union1d(rest[table.b0[rest]], shell)
+
+
 def fit_pair(
     signal: Tensor, table: GradientTable, short: Indices, reference_volumes: ReferenceVolumes
 ) -> Pair:

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.flow.glow import TwoStreamGlow
-from bids_odfglow.flow.grids import Sites, bounding_box, pad_background, row_numbers
+from bids_odfglow.flow.grids import AllSites, Sites, bounding_box, pad_background, row_numbers
+from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.presets import Schedule
 from bids_odfglow.geometry.symmetries import Symmetry, symmetries
 
 _HELD_OUT_SHARE = 0.1
 _SAME_SPACING = 0.1
+_WITHOUT_SIGNAL = 0.1
+"""The share of augmented patches that keep a model able to work from tensors alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +30,20 @@ class Example:
     mask: Tensor
     spacing: tuple[float, ...] | None = None
     """Voxel sizes. Only axes of equal spacing are swapped in augmentation."""
-    extra: bool = False
-    """Whether this is a variation of another example, and so only augmentation."""
+    context: Context | None = None
 
     def to(self, device: torch.device) -> Self:
         source, target, mask = (x.to(device) for x in (self.source, self.target, self.mask))
-        return replace(self, source=source, target=target, mask=mask)
+        context = self.context and Context(*(x.to(device) for x in vars(self.context).values()))
+        return replace(self, source=source, target=target, mask=mask, context=context)
 
     def within(self, kept: Tensor) -> Self:
         """The example on those rows alone where `kept` (voxels,) is true."""
-        mask = self.mask.masked_scatter(self.mask, kept)
-        return replace(self, source=self.source[kept], target=self.target[kept], mask=mask)
+        return replace(self.on_rows(kept), mask=self.mask.masked_scatter(self.mask, kept))
+
+    def on_rows(self, rows: Tensor) -> Self:
+        context = self.context and Context(self.context.values[rows], self.context.gram)
+        return replace(self, source=self.source[rows], target=self.target[rows], context=context)
 
     @cached_property
     def rows(self) -> Tensor:
@@ -72,6 +78,11 @@ class Batch:
     source: Tensor
     target: Tensor
     sites: Sites
+    context: Context | None
+
+    def tensors(self) -> list[Tensor]:
+        context = vars(self.context).values() if self.context else ()
+        return [self.source, self.target, self.sites.mask, *context]
 
 
 def draw_batch(
@@ -80,23 +91,39 @@ def draw_batch(
     schedule: Schedule,
     random: np.random.Generator,
     augment: bool = False,
+    dense: bool = False,
 ) -> Batch:
-    """Patches around random foreground voxels, so that little arithmetic goes to background."""
+    """Patches around random foreground voxels, so that little arithmetic goes to background.
+
+    A `dense` batch has rows for its background too, and so always the same shapes.
+    """
     size, device = schedule.patch_size, examples[0].source.device
-    examples = [example for example in examples if augment or not example.extra]
-    sources, targets, masks = [], [], []
-    for choice in random.integers(len(examples), size=schedule.patches):
-        example = examples[choice]
-        centre = example.voxels[random.integers(len(example.voxels))].numpy()
-        corner = np.clip(centre - size // 2, 0, np.maximum(np.array(example.rows.shape) - size, 0))
-        window = example.rows[tuple(slice(start, start + size) for start in corner.tolist())]
-        symmetry = example.symmetries[random.integers(len(example.symmetries)) if augment else 0]
-        rows = pad_background(symmetry.values(window), [size] * window.ndim)
-        masks.append(rows >= 0)
-        kept = torch.from_numpy(rows.numpy()[masks[-1].numpy()]).to(device, non_blocking=True)
-        source, target = model.turn(example.source[kept], example.target[kept], symmetry)
-        sources.append(source)
-        targets.append(target)
-    return Batch(
-        *model.present(torch.cat(sources), torch.cat(targets)), Sites(torch.stack(masks), device)
-    )
+    chosen = [examples[choice] for choice in random.integers(len(examples), size=schedule.patches)]
+    turns = [x.symmetries[random.integers(len(x.symmetries)) if augment else 0] for x in chosen]
+    windows = [
+        pad_background(symmetry.values(_window(example, size, random)), [size] * example.mask.ndim)
+        for example, symmetry in zip(chosen, turns, strict=True)
+    ]
+    numbers = torch.stack(windows)
+    mask = numbers >= 0
+    kept = torch.ones_like(mask) if dense else mask
+    rows = numbers.clamp_min(0)[kept].to(device).split(kept.flatten(1).sum(1).tolist())
+    pairs, contexts = [], []
+    for example, symmetry, own in zip(chosen, turns, rows, strict=True):
+        patch = example.on_rows(own)
+        pairs.append(model.turn(patch.source, patch.target, symmetry))
+        if patch.context:
+            context = model.turn_context(patch.context, symmetry)
+            if augment and random.random() < _WITHOUT_SIGNAL:
+                context = context.without_signal()
+            contexts.append((context.values, context.gram))
+    source, target = map(torch.cat, zip(*pairs, strict=True))
+    joined = Context(*map(torch.cat, zip(*contexts, strict=True))) if contexts else None
+    sites = AllSites(mask.to(device)) if dense else Sites(mask, device)
+    return Batch(*model.present(source, target), sites, joined)
+
+
+def _window(example: Example, size: int, random: np.random.Generator) -> Tensor:
+    centre = example.voxels[random.integers(len(example.voxels))].numpy()
+    corner = np.clip(centre - size // 2, 0, np.maximum(np.array(example.rows.shape) - size, 0))
+    return example.rows[tuple(slice(start, start + size) for start in corner.tolist())]

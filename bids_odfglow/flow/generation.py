@@ -1,100 +1,147 @@
-"""Whole brains of ODFs from a trained model, with how far each may be off."""
+"""Whole brains of ODFs and fibres from a trained model, with how far each may be off."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from bids_odfglow.diffusion.peaks import PeakConfidence, find_peaks, peak_confidence
+from bids_odfglow.flow.confidence import CUES, calibrated, fit_calibration, peak_cues
+from bids_odfglow.flow.glow import Conditional
 from bids_odfglow.flow.grids import Sites
-from bids_odfglow.flow.odf_glow import OdfGlow
+from bids_odfglow.flow.inputs import ModelInput, TrainingScan
+from bids_odfglow.flow.networks import Context
+from bids_odfglow.flow.odf_glow import HARMONICS, OdfGlow
 from bids_odfglow.flow.tiling import in_tiles
 from bids_odfglow.flow.views import View
-from bids_odfglow.geometry.odf import bounded_tensors, odf_distance
+from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_distance
 
 COVERAGE = 0.9
 
-_SPREAD_DRAWS = 6
+_DRAWS = 6
+_CPU_BLOCK, _GPU_BLOCK = 8000, 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Fibres:
+    fods: Tensor
+    """Harmonics (voxels, 45), which integrate to the fibre density."""
+    peaks: Tensor
+    """(voxels, 3, 3), as `find_peaks` gives them."""
+    confidence: PeakConfidence
+    cues: Tensor
+    """(voxels, 3, cues), from which that confidence was calibrated."""
 
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """One row for each voxel of the mask."""
+    """One row for each voxel of the mask, in scanner axes and at temperature 0."""
 
     odfs: Tensor
-    """Harmonics (voxels, 45) in scanner axes, at temperature 0."""
+    """Harmonics (voxels, 45)."""
     radius: Tensor
     """The distance in radians within which 90% of plausible ODFs lie."""
     log_likelihood: Tensor
     """Of the voxel's tensor under the tensor stream, in nats."""
+    fibres: Fibres | None
 
 
 @torch.no_grad()
 def generate(
-    model: OdfGlow,
-    tensors: Tensor,
-    mask: Tensor,
-    affine: NDArray[np.float64],
-    tile: int | None = None,
+    model: OdfGlow, scan: ModelInput, tile: int | None = None, fibres: bool = True
 ) -> Generation:
-    """ODFs for tensors (voxels, 6) in mm^2/s and scanner axes, on the model's device."""
-    sphere = model.target.manifold
+    """On the model's device. Leaving out the `fibres` saves time."""
+    fibres = fibres and model.architecture.fibres
     # All voxels share these draws, so the radius has no sampling speckle. Fixing their length
     # removes most of what is left of the sampling error.
-    draws = torch.randn(_SPREAD_DRAWS, sphere.dim, generator=torch.Generator().manual_seed(0))
+    dim, size = model.target.manifold.dim, model.sphere.size
+    draws = torch.randn(_DRAWS, dim, generator=torch.Generator().manual_seed(0))
     draws = (draws / draws.square().mean(-1, keepdim=True).sqrt()).to(model.radius_factor)
 
-    def predict(source: Tensor, sites: Sites) -> Tensor:
-        conditional = model.given(source, sites)
+    def describe(conditional: Conditional, _: Tensor) -> Tensor:
         mode = conditional.mode()
-        samples = (conditional.sample(draw.expand(len(source), -1)) for draw in draws)
-        spread = torch.stack([sphere.distance(mode, sample) for sample in samples]).square().mean(0)
-        likelihood = model.source.pick(conditional.source_log_density, sites)
-        return torch.column_stack([model.odfs_of(mode), spread.sqrt(), likelihood])
+        samples = [conditional.sample(draw.expand(len(mode), -1)) for draw in draws]
+        spread = _rms(model.sphere.distance(mode[:, :size], x[:, :size]) for x in samples)
+        likelihood = model.source.pick(conditional.source_log_density, conditional.sites)
+        columns = [model.odfs_of(mode), spread, likelihood]
+        if fibres:
+            fods = model.fods_of(mode)
+            peaks = find_peaks(fods)
+            drawn = peak_confidence(peaks, map(model.fods_of, samples))
+            shape = mode[:, -HARMONICS:]
+            spread = _rms(ROOT_SPHERE.distance(shape, x[:, -HARMONICS:]) for x in samples)
+            columns += [fods, peaks.flatten(1), peak_cues(peaks, drawn, spread).flatten(1)]
+        return torch.column_stack(columns)
 
-    view, source = _see(model, tensors, mask, affine)
-    rows = in_tiles(predict, source, view.mask, model.architecture, tile)
-    spread, log_likelihood = view.scanner_values(rows[:, -2:]).unbind(-1)
+    view, rows = _over_the_brain(model, scan, describe, tile=tile)
+    odfs, scalars, rest = rows.tensor_split([HARMONICS, HARMONICS + 2], 1)
+    spread, log_likelihood = view.scanner_values(scalars).unbind(-1)
     radius = (model.radius_factor * spread).clamp_max(torch.pi / 2)
-    return Generation(view.scanner_odfs(rows[:, :-2]), radius, log_likelihood)
+    found = _fibres(model, view, rest) if fibres else None
+    return Generation(view.scanner_odfs(odfs), radius, log_likelihood, found)
 
 
 @torch.no_grad()
-def sample(
-    model: OdfGlow,
-    tensors: Tensor,
-    mask: Tensor,
-    affine: NDArray[np.float64],
-    temperature: float,
-    random: torch.Generator,
-) -> Tensor:
-    """One draw (voxels, 45) from the flow. Temperature 0 gives `generate`'s ODFs."""
+def sample(model: OdfGlow, scan: ModelInput, temperature: float, random: torch.Generator) -> Tensor:
+    """One draw (voxels, 45) of the ODFs. Temperature 0 gives `generate`'s."""
 
-    def predict(values: Tensor, sites: Sites) -> Tensor:
-        return model.odfs_of(model.given(values[:, :6], sites).sample(values[:, 6:]))
+    def noise(voxels: int) -> Tensor:
+        return temperature * torch.randn(voxels, model.target.manifold.dim, generator=random)
 
-    view, source = _see(model, tensors, mask, affine)
-    noise = torch.randn(len(source), model.target.manifold.dim, generator=random)
-    values = torch.cat([source, temperature * noise.to(source)], -1)
-    return view.scanner_odfs(in_tiles(predict, values, view.mask, model.architecture))
+    view, odfs = _over_the_brain(model, scan, lambda x, z: model.odfs_of(x.sample(z)), noise)
+    return view.scanner_odfs(odfs)
 
 
-def calibrate(model: OdfGlow, held_out: Iterable[tuple[Generation, Tensor, Tensor]]) -> None:
-    """Scale the radius so that it covers 90% of held-out voxels (split conformal prediction).
+def calibrate(model: OdfGlow, held_out: Iterable[tuple[Generation, TrainingScan, Tensor]]) -> None:
+    """Scale the radius to cover 90% (split conformal prediction), and fit the peaks' confidence.
 
-    Each item is the model's generation, the reference ODFs, and which rows to score.
+    Each item is the model's generation, the scan with its references, and which rows to score.
     """
-    ratios = [
-        odf_distance(made.odfs[rows], reference.to(made.odfs)[rows]) / made.radius[rows]
-        for made, reference, rows in held_out
-    ]
+    ratios, peaks = [], []
+    for made, scan, rows in held_out:
+        rows = rows.to(made.odfs.device)
+        reference = scan.odfs.to(made.odfs)[rows]
+        ratios.append(odf_distance(made.odfs[rows], reference) / made.radius[rows])
+        if made.fibres and scan.fods is not None:
+            true_peaks = find_peaks(scan.fods.to(made.odfs)[rows])
+            peaks.append((made.fibres.peaks[rows], made.fibres.cues[rows], true_peaks))
     model.radius_factor *= np.quantile(torch.cat(ratios).cpu().numpy(), COVERAGE).item()
+    if peaks:
+        found, cues, true_peaks = map(torch.cat, zip(*peaks, strict=True))
+        model.peak_calibration = fit_calibration(found, cues, true_peaks, model.peak_calibration)
 
 
-def _see(
-    model: OdfGlow, tensors: Tensor, mask: Tensor, affine: NDArray[np.float64]
+def _over_the_brain(
+    model: OdfGlow,
+    scan: ModelInput,
+    describe: Callable[[Conditional, Tensor], Tensor],
+    noise: Callable[[int], Tensor] = lambda voxels: torch.empty(voxels, 0),
+    tile: int | None = None,
 ) -> tuple[View, Tensor]:
-    view = View(mask.to(model.radius_factor.device), affine, model.architecture.resize)
-    return view, bounded_tensors(view.tensors(tensors.to(model.radius_factor)))
+    """What `describe` makes of each voxel's distribution and its noise, as rows of the view."""
+    view, source, context = model.see(scan)
+    drawn = noise(len(source)).to(source)
+
+    def in_tile(rows: Tensor, sites: Sites, wanted: Tensor) -> Tensor:
+        own = context and Context(context.values[rows], context.gram)
+        conditional = model.given(source[rows], sites, own)
+        if not model.architecture.voxelwise:
+            return describe(conditional, drawn[rows])[wanted]
+        # Only the bridge needs the tile's margins, and blocks stay in a CPU's cache.
+        blocks = wanted.split(_GPU_BLOCK if source.is_cuda else _CPU_BLOCK)
+        return torch.cat([describe(conditional.on_rows(x), drawn[rows[x]]) for x in blocks])
+
+    return view, in_tiles(in_tile, view.mask, model.architecture, tile)
+
+
+def _fibres(model: OdfGlow, view: View, rows: Tensor) -> Fibres:
+    fods, peaks, cues = rows.tensor_split([HARMONICS, HARMONICS + 9], 1)
+    peaks, cues = view.scanner_vectors(peaks), view.scanner_values(cues).view(-1, 3, CUES)
+    confidence = calibrated(peaks, cues, model.peak_calibration)
+    return Fibres(view.scanner_odfs(fods), peaks, confidence, cues)
+
+
+def _rms(distances: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(distances)).square().mean(0).sqrt()

@@ -1,22 +1,21 @@
 """Two streams and the bridge between their latents (Zhen et al., figure 3)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from bids_odfglow.flow.grids import Sites, squeeze, unsqueeze
 from bids_odfglow.flow.layers import ActNorm
-from bids_odfglow.flow.networks import Bridge
-from bids_odfglow.flow.presets import Architecture
+from bids_odfglow.flow.networks import Bridge, Context
+from bids_odfglow.flow.presets import RESIDUALS, SCALARS, Architecture
 from bids_odfglow.flow.stream import Stream
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.geometry.symmetries import Symmetry
 
 _LOG_SCALE_LIMIT = 5.0
-_ANCHOR_GAIN = 10.0
-"""Brings an anchor's coordinates, which are small angles, near the latent's unit spread."""
 
 
 def gaussian_log_density(standardized: Tensor) -> Tensor:
@@ -35,6 +34,16 @@ class Conditional:
     log_scale: Tensor
     source_log_density: Tensor
     """Of the source under its own stream, in nats for each site of the latent."""
+
+    def on_rows(self, rows: Tensor) -> Self:
+        """The same at some of its sites, for streams that treat each site alone."""
+        return replace(
+            self,
+            anchor=None if self.anchor is None else self.anchor[rows],
+            mean=self.mean[rows],
+            log_scale=self.log_scale[rows],
+            source_log_density=self.source_log_density[rows],
+        )
 
     def mode(self) -> Tensor:
         """The points (sites, size) at temperature 0."""
@@ -56,18 +65,21 @@ class TwoStreamGlow(nn.Module):
     """A conditional flow from fields on one manifold to fields on another."""
 
     def __init__(
-        self, source: Manifold, target: Manifold, architecture: Architecture, anchored: bool = False
+        self, source: Manifold, target: Manifold, architecture: Architecture, hints: int = 0
     ) -> None:
+        """`hints` is the number of values with which `anchor` describes its guess."""
         super().__init__()
         self.architecture = architecture
         self.source, self.target = Stream(source, architecture), Stream(target, architecture)
         cell = architecture.bridge_stride**architecture.grid_axes
-        features = source.dim + (target.dim if anchored else 0)
-        self.anchor_features: nn.Module = nn.Identity()
+        features = source.dim + hints + (RESIDUALS + SCALARS if architecture.signal else 0)
         self.bridge = Bridge(cell * features, cell * 2 * target.dim, architecture)
 
-    def anchor(self, source: Tensor) -> Tensor | None:
-        """A first guess in the target's chart. An anchored model learns the departure from it."""
+    def anchor(self, source: Tensor, context: Context | None) -> tuple[Tensor, Tensor] | None:
+        """A first guess in the target's chart, and hints of it for the bridge.
+
+        An anchored model learns the departure from its guess.
+        """
         return None
 
     def present(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,23 +90,41 @@ class TwoStreamGlow(nn.Module):
         """An example's values after its grid has been turned or mirrored."""
         return source, target
 
+    def turn_context(self, context: Context, symmetry: Symmetry) -> Context:
+        return context
+
+    def error(self, predicted: Tensor, target: Tensor) -> Tensor:
+        """What training holds against the points at temperature 0, one value a site."""
+        return self.target.manifold.distance(predicted, target)
+
     def given(
-        self, source: Tensor, sites: Sites, noise: torch.Generator | None = None
+        self,
+        source: Tensor,
+        sites: Sites,
+        context: Context | None = None,
+        noise: torch.Generator | None = None,
     ) -> Conditional:
-        """Condition on source points (sites, size)."""
+        """Condition on source points (sites, size) and, in a model with `signal`, a context."""
         latent, logdet = self.source.encode(source, sites, noise=noise)
-        anchor, features = self.anchor(source), latent
-        if anchor is not None:
-            described = self.anchor_features(_ANCHOR_GAIN * anchor)
-            features = torch.cat([latent, self.target.lay_out(described, sites)], -1)
-        mean, raw_scale = self._cross(features, sites).chunk(2, -1)
+        anchor, hints = self.anchor(source, context) or (None, None)
+        features = [latent]
+        if hints is not None:
+            features.append(self.target.lay_out(hints, sites))
+        if context is not None:
+            features.append(context.values)
+        mean, raw_scale = self._cross(torch.cat(features, -1), sites, context).chunk(2, -1)
         log_scale = _LOG_SCALE_LIMIT * (raw_scale / _LOG_SCALE_LIMIT).tanh()
         source_log_density = gaussian_log_density(latent) + logdet
         return Conditional(self.target, sites, anchor, mean, log_scale, source_log_density)
 
     @torch.no_grad()
     def standardize(
-        self, source: Tensor, target: Tensor, sites: Sites, noise: torch.Generator
+        self,
+        source: Tensor,
+        target: Tensor,
+        sites: Sites,
+        context: Context | None,
+        noise: torch.Generator,
     ) -> None:
         """Set every actnorm from one batch, as GLOW does before training."""
         hooks = [
@@ -102,13 +132,13 @@ class TwoStreamGlow(nn.Module):
             for layer in self.modules()
             if isinstance(layer, ActNorm)
         ]
-        self.given(source, sites, noise).log_density(target, noise)
+        self.given(source, sites, context, noise).log_density(target, noise)
         for hook in hooks:
             hook.remove()
 
-    def _cross(self, features: Tensor, sites: Sites) -> Tensor:
+    def _cross(self, features: Tensor, sites: Sites, context: Context | None) -> Tensor:
         if self.architecture.voxelwise:
-            rows: Tensor = self.bridge(features, sites)
+            rows: Tensor = self.bridge(features, sites, context)
             return rows
         coarse = squeeze(features, self.architecture.bridge_stride)
         cells = Sites(coarse.new_ones(coarse.shape[:-1], dtype=torch.bool))

@@ -1,5 +1,6 @@
 """The ordinary networks inside the flow. All keep channels on the last axis."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -7,11 +8,34 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from bids_odfglow.flow.grids import Sites
-from bids_odfglow.flow.presets import Architecture
+from bids_odfglow.flow.presets import RESIDUALS, Architecture
 from bids_odfglow.geometry.angular import DirectionalConvolution, StochasticConvolution
 from bids_odfglow.geometry.odf import project, sample
 
 Weighted = TypeVar("Weighted", bound=nn.Module)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The measurements behind the source points, as `flow.inputs` summarizes them."""
+
+    values: Tensor
+    """(sites, 43): the residuals' harmonics, then scalars."""
+    gram: Tensor
+    """(batch, 28, 28), one for each grid."""
+
+    @property
+    def residuals(self) -> Tensor:
+        return self.values[:, :RESIDUALS]
+
+    @property
+    def scalars(self) -> Tensor:
+        return self.values[:, RESIDUALS:]
+
+    def without_signal(self) -> "Context":
+        """What is known of a scan that is given as tensors: which ODF is wanted of it."""
+        kept = self.values[:, -2:]
+        return Context(pad(kept, (self.values.shape[1] - 2, 0)), torch.zeros_like(self.gram))
 
 
 def zeroed(module: Weighted) -> Weighted:
@@ -51,20 +75,28 @@ def coupling_network(inputs: int, outputs: int, architecture: Architecture) -> n
 class ResidualBlock(nn.Module):
     """Adds a gated product of a voxel's own features and a summary of its neighbours'.
 
-    Only the convolution sees the grid. All else works on the foreground's rows.
+    Only the convolution sees the grid. All else works on the foreground's rows. With `signal`, a
+    block also guesses the signal's departure from the tensor, and is told what that guess leaves
+    unexplained along the measured directions: a step of gradient descent on the misfit.
     """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         width, narrow = architecture.bridge_width, architecture.bridge_neighbour_width
+        misfit = RESIDUALS if architecture.signal else 0
         self.message = nn.Linear(width, narrow)
         self.neighbours = Convolution(narrow, narrow, architecture.grid_axes)
-        self.gate = nn.Linear(width + narrow, 2 * width)
+        self.gate = nn.Linear(width + narrow + misfit, 2 * width)
         self.update = zeroed(nn.Linear(width, width))
+        if misfit:
+            self.guess = zeroed(nn.Linear(width, misfit))
 
-    def forward(self, rows: Tensor, sites: Sites) -> Tensor:
-        around = sites.gather(self.neighbours(sites.scatter(self.message(rows))))
-        gate, value = self.gate(torch.cat([rows, around], -1)).chunk(2, -1)
+    def forward(self, rows: Tensor, sites: Sites, context: Context | None) -> Tensor:
+        seen = [rows, sites.gather(self.neighbours(sites.scatter(self.message(rows))))]
+        if context is not None:
+            explained = sites.multiply(self.guess(rows), context.gram)
+            seen.append(context.residuals.to(rows) - explained)
+        gate, value = self.gate(torch.cat(seen, -1)).chunk(2, -1)
         update: Tensor = self.update(gate.tanh() * value)
         return rows + update
 
@@ -98,13 +130,15 @@ class Bridge(nn.Module):
         self.head = zeroed(nn.Linear(width, outputs))
         self.shortcut = zeroed(nn.Linear(inputs, outputs, bias=False))
 
-    def forward(self, features: Tensor, sites: Sites) -> Tensor:
+    def forward(self, features: Tensor, sites: Sites, context: Context | None = None) -> Tensor:
         mixed = features.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         # Only here: the streams must invert, and the manifolds' small distances need all digits.
-        with torch.autocast(features.device.type, torch.bfloat16, enabled=mixed):
+        with torch.autocast(
+            features.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False
+        ):
             rows = self.embed(features)
             for block in self.blocks:
-                rows = block(rows, sites)
+                rows = block(rows, sites, context)
             learned: Tensor = self.head(rows)
         direct: Tensor = self.shortcut(features)
         return direct + learned

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+RESIDUAL_ORDER, RESIDUALS, SCALARS = 6, 28, 15
+"""What a model with `signal` sees in each voxel: harmonics of the residual, and other numbers."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are the default model's."""
+    """The defaults make a small flow between any two fields."""
 
     grid_axes: Literal[2, 3] = 3
     levels: int = 0
@@ -38,10 +41,17 @@ class Architecture:
     """Convolutions over the anchor's directions, on its way into the bridge."""
     resize: int | None = None
     """Squash each brain into a cube of this many voxels a side."""
+    signal: bool = False
+    """Condition on what the short scan's tensors leave unexplained, too."""
+    fibres: bool = False
+    """Predict a fibre ODF beside each ODF."""
 
     def __post_init__(self) -> None:
-        if self.angular != "none" and (self.odf_sphere, self.anchored) != ("harmonics", True):
-            raise ValueError("angular layers need an anchored model on harmonics")
+        plain = (self.odf_sphere, self.anchored) == ("harmonics", True)
+        if (self.angular != "none" or self.fibres) and not plain:
+            raise ValueError("angular layers and fibres need an anchored model on harmonics")
+        if self.signal and not self.voxelwise:
+            raise ValueError("the signal needs streams that treat each voxel alone")
 
     @property
     def stride(self) -> int:
@@ -74,16 +84,15 @@ class Schedule:
     weight_decay: float = 0.01
     distance_weight: float = 300.0
     """Of the temperature-0 decode's geodesic distance, beside the likelihood in nats a value."""
-    augmented: float = 0.5
-    """The share of the steps, from the start, that use the grid's symmetries and extra examples.
-
-    The rest see the scans as they are, and so learn what is particular to their protocol.
-    """
+    augmented: float = 1.0
+    """The share of the steps, from the start, that use the grid's symmetries."""
     pool: int = 32
     """How many examples are in memory at a time."""
     seed: int = 0
 
 
+DEFAULT_ARCHITECTURE = Architecture(signal=True, fibres=True, bridge_blocks=5, bridge_width=160)
+FINE_TUNING = Schedule(steps=200, learning_rate=7e-4)
 PAPER_ARCHITECTURE = Architecture(
     levels=3,
     blocks=2,
@@ -103,4 +112,7 @@ PAPER_SCHEDULE = Schedule(
     patches=1, patch_size=32, learning_rate=1e-3, distance_weight=0, augmented=0
 )
 
-PRESETS = {"default": (Architecture(), Schedule()), "paper": (PAPER_ARCHITECTURE, PAPER_SCHEDULE)}
+PRESETS = {
+    "default": (DEFAULT_ARCHITECTURE, Schedule()),
+    "paper": (PAPER_ARCHITECTURE, PAPER_SCHEDULE),
+}

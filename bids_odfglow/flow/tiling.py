@@ -10,37 +10,30 @@ from torch import Tensor
 from bids_odfglow.flow.grids import Sites, bounding_box, pad_background, row_numbers
 from bids_odfglow.flow.presets import Architecture
 
-_CPU_EDGE, _GPU_EDGE, _SMALLEST_EDGE = 48, 192, 8
+_CPU_EDGE, _GPU_EDGE, _SMALLEST_EDGE = 64, 192, 8
+
+InTile = Callable[[Tensor, Sites, Tensor], Tensor]
+"""From a tile's row numbers, its sites and which of its rows are wanted, to those rows' values."""
 
 
 def in_tiles(
-    function: Callable[[Tensor, Sites], Tensor],
-    values: Tensor,
-    mask: Tensor,
-    architecture: Architecture,
-    edge: int | None = None,
+    function: InTile, mask: Tensor, architecture: Architecture, edge: int | None = None
 ) -> Tensor:
-    """What `function` gives on the whole grid, for rows `values` (voxels, channels) of `mask`.
+    """What `function` would give on the whole grid, as rows (voxels, channels) of `mask`.
 
     Margins cover the receptive field, and empty tiles are skipped. A GPU that runs out of memory
     starts again with smaller tiles.
     """
-    edge = edge or (_GPU_EDGE if values.is_cuda else _CPU_EDGE)
+    edge = edge or (_GPU_EDGE if mask.is_cuda else _CPU_EDGE)
     try:
-        return _tiled(function, values, mask, architecture, edge)
+        return _tiled(function, mask, architecture, edge)
     except torch.OutOfMemoryError:
         if edge <= _SMALLEST_EDGE:
             raise
-    return in_tiles(function, values, mask, architecture, edge // 2)
+    return in_tiles(function, mask, architecture, edge // 2)
 
 
-def _tiled(
-    function: Callable[[Tensor, Sites], Tensor],
-    values: Tensor,
-    mask: Tensor,
-    architecture: Architecture,
-    edge: int,
-) -> Tensor:
+def _tiled(function: InTile, mask: Tensor, architecture: Architecture, edge: int) -> Tensor:
     stride = architecture.stride
     margin = _round_up(architecture.reach, stride)
     rows = row_numbers(mask)
@@ -55,11 +48,11 @@ def _tiled(
             continue
         tile = rows[tuple(slice(max(0, s.start - margin), s.stop + margin) for s in core)]
         present = tile[tile >= 0]
-        output = function(values[present], Sites(tile[None] >= 0))
-        if result is None:
-            result = output.new_empty(len(values), output.shape[-1])
         # Both lists of row numbers ascend, since cropping keeps their order.
-        result[wanted] = output[torch.searchsorted(present, wanted)]
+        output = function(present, Sites(tile[None] >= 0), torch.searchsorted(present, wanted))
+        if result is None:
+            result = output.new_empty(int(mask.sum()), output.shape[-1])
+        result[wanted] = output
     assert result is not None, "the mask is empty"
     return result
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.errors import DataError
+from bids_odfglow.flow.capture import CapturedStep, beside_the_card
 from bids_odfglow.flow.examples import Batch, Example, draw_batch
 from bids_odfglow.flow.glow import TwoStreamGlow
 from bids_odfglow.flow.presets import Schedule
@@ -17,6 +19,7 @@ from bids_odfglow.flow.presets import Schedule
 _VALIDATIONS = 10
 _VALIDATION_BATCHES = 6
 _WARM_UP_SHARE = 0.05
+_LOADED_AHEAD = 1
 _TRAINING, _VALIDATION, _STANDARDIZING = range(3)
 
 
@@ -42,7 +45,8 @@ class Trainer:
     """Minimises both streams' negative log-likelihood (equation 2), plus a weighted distance.
 
     Each step's randomness depends only on the seed and the step's number. A window slides over
-    the training examples, so that few are in memory and each is asked for once.
+    the training examples, so that few are in memory and each is asked for once, a little
+    ahead of its turn.
     """
 
     def __init__(
@@ -65,18 +69,23 @@ class Trainer:
         self.history: list[Progress] = []
         self._best: dict[str, Tensor] = {}
         self._recent_loss = torch.zeros((), device=self.device)
-        self._pool: dict[int, Example] = {}
+        self._pool: dict[int, Future[Example]] = {}
+        self._loader = ThreadPoolExecutor(1)
+        self._noise = torch.Generator(self.device)
+        self._captured = self.device.type == "cuda" and model.architecture.voxelwise
+        self._descend = (
+            CapturedStep(self._gradient, self._noise) if self._captured else self._gradient
+        )
         held_out = [example.to(self.device) for example in validation]
-        random = self._random(_VALIDATION)[0]
+        random = self._random(_VALIDATION)
         # Fewer in a short run, which would otherwise spend most of its time validating.
         batches = min(_VALIDATION_BATCHES, math.ceil(schedule.steps / (2 * _VALIDATIONS)))
         self._validation = [draw_batch(model, held_out, schedule, random) for _ in range(batches)]
 
     def standardize(self) -> None:
         """Fit the actnorms of a model that has never been trained."""
-        random, noise = self._random(_STANDARDIZING)
-        batch = draw_batch(self.model, self._window(), self.schedule, random)
-        self.model.standardize(batch.source, batch.target, batch.sites, noise)
+        batch = draw_batch(self.model, self._window(), self.schedule, self._random(_STANDARDIZING))
+        self.model.standardize(batch.source, batch.target, batch.sites, batch.context, self._noise)
 
     def run(self, title: str = "Training", after_step: Callable[[], None] | None = None) -> None:
         """Train to the end, and leave the model with the weights that validated best."""
@@ -121,34 +130,38 @@ class Trainer:
         share = min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
         for group in self.optimizer.param_groups:
             group["lr"] = share * self.schedule.learning_rate
-        random, noise = self._random(_TRAINING, self.step)
-        augment = done < self.schedule.augmented
-        batch = draw_batch(self.model, self._window(), self.schedule, random, augment)
-        loss = self._losses(batch, noise, bool(self.schedule.distance_weight))[0]
-        self.optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        random, augment = self._random(_TRAINING, self.step), done < self.schedule.augmented
+        examples = self._window()
+        with beside_the_card(self.device):
+            batch = draw_batch(self.model, examples, self.schedule, random, augment, self._captured)
+        self._recent_loss += self._descend(batch)
         self.optimizer.step()
-        self._recent_loss += loss.detach()
         self.step += 1
 
-    def _losses(self, batch: Batch, noise: torch.Generator, decode: bool) -> tuple[Tensor, Tensor]:
+    def _gradient(self, batch: Batch) -> Tensor:
+        """Leave the clipped gradient on the weights, and return the loss."""
+        self.optimizer.zero_grad()
+        loss = self._losses(batch, bool(self.schedule.distance_weight))[0]
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        return loss.detach()
+
+    def _losses(self, batch: Batch, decode: bool) -> tuple[Tensor, Tensor]:
         source, target = self.model.source.manifold, self.model.target.manifold
-        conditional = self.model.given(batch.source, batch.sites, noise)
+        conditional = self.model.given(batch.source, batch.sites, batch.context, self._noise)
         distance = batch.target.new_zeros(())
         if decode:
-            distance = target.distance(conditional.mode(), batch.target).mean()
-        loss = (
-            self.schedule.distance_weight * distance
-            - conditional.source_log_density.mean() / source.dim
-            - conditional.log_density(batch.target, noise).mean() / target.dim
+            distance = batch.sites.mean(self.model.error(conditional.mode(), batch.target))
+        likelihood = (
+            conditional.source_log_density / source.dim
+            + conditional.log_density(batch.target, self._noise) / target.dim
         )
-        return loss, distance
+        return self.schedule.distance_weight * distance - batch.sites.mean(likelihood), distance
 
     @torch.no_grad()
     def _validate(self) -> None:
-        noise = self._random(_VALIDATION)[1]
-        scores = [torch.stack(self._losses(batch, noise, True)) for batch in self._validation]
+        self._random(_VALIDATION)
+        scores = [torch.stack(self._losses(batch, True)) for batch in self._validation]
         loss, distance = torch.stack(scores).mean(0).tolist()
         if not math.isfinite(loss):
             raise DataError(f"training diverged by step {self.step}; check the scans' reports")
@@ -162,11 +175,17 @@ class Trainer:
         size = min(self.schedule.pool, len(self.training))
         first = self.step * (len(self.training) - size + 1) // self.schedule.steps
         self._pool = {
-            index: self._pool.get(index) or self.training[index].to(self.device)
-            for index in range(first, first + size)
+            index: self._pool.get(index) or self._loader.submit(self._load, index)
+            for index in range(first, min(first + size + _LOADED_AHEAD, len(self.training)))
         }
-        return list(self._pool.values())
+        return [self._pool[index].result() for index in range(first, first + size)]
 
-    def _random(self, *purpose: int) -> tuple[np.random.Generator, torch.Generator]:
+    def _load(self, index: int) -> Example:
+        with beside_the_card(self.device):
+            return self.training[index].to(self.device)
+
+    def _random(self, *purpose: int) -> np.random.Generator:
+        """A generator for this purpose, from which the training noise is seeded too."""
         random = np.random.default_rng([self.schedule.seed, *purpose])
-        return random, torch.Generator(self.device).manual_seed(int(random.integers(2**62)))
+        self._noise.manual_seed(int(random.integers(2**62)))
+        return random

@@ -40,8 +40,17 @@ class View:
     def odfs(self, odfs: Tensor) -> Tensor:
         return self.values(rotate_harmonics(odfs, self._axes.T))
 
+    def gram(self, gram: Tensor) -> Tensor:
+        """A matrix that acts on harmonics in scanner axes, for those in the view's."""
+        return rotate_harmonics(rotate_harmonics(gram, self._axes.T).T, self._axes.T)
+
     def scanner_odfs(self, odfs: Tensor) -> Tensor:
         return rotate_harmonics(self.scanner_values(odfs), self._axes)
+
+    def scanner_vectors(self, rows: Tensor) -> Tensor:
+        """Vectors (voxels, count, 3), from rows that hold them end to end."""
+        vectors = self.scanner_values(rows)
+        return (vectors.view(-1, 3) @ self._axes.T.to(rows)).view(len(vectors), -1, 3)
 
     def scanner_values(self, rows: Tensor) -> Tensor:
         native = _resample(rows, self.mask, self._native, "trilinear")

@@ -3,33 +3,35 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import GradientTable, Indices
+from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
-from bids_odfglow.diffusion.pairs import Pair, fit_pair, reference_of
-from bids_odfglow.diffusion.short_scan import draw_short_scan
+from bids_odfglow.diffusion.pairs import reference_of
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.flow.learning import NOISIER_DRAWS, VALIDATION_SCANS, Learner, TrainingScan
+from bids_odfglow.flow.inputs import TrainingScan
+from bids_odfglow.flow.learning import VALIDATION_SCANS, Learner
 from bids_odfglow.flow.odf_glow import OdfGlow
-from bids_odfglow.flow.presets import PAPER_SCHEDULE, PRESETS, Schedule
-from bids_odfglow.geometry.harmonics import harmonics
+from bids_odfglow.flow.pairs import MeasuredScan
+from bids_odfglow.flow.presets import FINE_TUNING, PAPER_SCHEDULE, PRESETS, Schedule
 from bids_odfglow.io.formats.models import ModelCard, load_model, model_name, read_card
-from bids_odfglow.settings import Preset, ReferenceVolumes
-from bids_odfglow.simulate.signal import with_noise
+from bids_odfglow.settings import ModelInputKind, Preset, ReferenceVolumes
 
-_VOXELS_IN_MEMORY = 12_000_000
-_VOXELS_ENOUGH_WITHOUT_DRAWS = 2_000_000
-_MOST_DRAWS = 16
+_VOXELS_IN_MEMORY = 5_000_000
+_VOXELS_ENOUGH_WITHOUT_DRAWS = 1_000_000
+_MOST_DRAWS = 8
+_PATCHES_A_DRAW = 40
+"""A further short scan is worth its fits only if about so many patches will be cut from it."""
 _VOXELS_FOR_MORE_STEPS = 200_000
 _MOST_STEPS = 20_000
+_GPU_PATCHES = 32
 _GRID_PER_BRAIN = 3
-_EXAMPLE_VALUES, _VALIDATION_VALUES, _READING_VALUES = 40, 90, 200
+_EXAMPLE_VALUES, _VALIDATION_VALUES, _READING_VALUES = 125, 260, 600
 """For each brain voxel."""
 
 
@@ -43,6 +45,7 @@ class Recipe:
     steps: int | None
     reference_volumes: ReferenceVolumes
     seed: int
+    model_input: ModelInputKind = "signal"
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:
@@ -57,7 +60,7 @@ Seen = tuple[tuple[str, ...], GradientTable, Sequence[int]]
 
 def start_learning(
     recipe: Recipe,
-    load: Callable[[int, int], TrainingScan],
+    read: Callable[[int], MeasuredScan],
     scans: int,
     voxels: int,
     device: torch.device,
@@ -68,7 +71,19 @@ def start_learning(
     else:
         model, _ = load_model(recipe.start, device)
     schedule = _schedule(model, recipe, voxels, scans)
-    draws = min(_MOST_DRAWS, schedule.pool // scans, _VOXELS_ENOUGH_WITHOUT_DRAWS // voxels)
+    draws = min(
+        _MOST_DRAWS if schedule.augmented else 1,
+        schedule.pool // scans,
+        _VOXELS_ENOUGH_WITHOUT_DRAWS // voxels,
+        schedule.steps * schedule.patches // (_PATCHES_A_DRAW * scans),
+    )
+    latest = lru_cache(maxsize=1)(read)
+
+    def load(number: int, draw: int) -> TrainingScan:
+        seed = int(np.random.default_rng([recipe.seed, number, draw]).integers(2**62))
+        choices = recipe.reference_volumes, recipe.model_input, model.architecture.fibres
+        return latest(number).pair(draw, seed, *choices)
+
     learner = Learner(model, load, scans, max(1, draws), schedule)
     if recipe.start is None:
         learner.trainer.standardize()
@@ -84,45 +99,36 @@ def values_in_training(grid_voxels: int, scans: int) -> int:
     return _EXAMPLE_VALUES * examples + _VALIDATION_VALUES * validating + _READING_VALUES * voxels
 
 
-def varied_pair(
-    signal: Tensor, table: GradientTable, short: Indices, recipe: Recipe, number: int, draw: int
-) -> Pair:
-    """A further example from one scan: the same with more noise, or another short scan of it."""
-    seed = int(np.random.default_rng([recipe.seed, number, draw]).integers(2**62))
-    if draw in NOISIER_DRAWS:
-        added = _noise_level(signal, table) * math.sqrt(NOISIER_DRAWS[draw] ** 2 - 1)
-        signal = with_noise(signal, 1 / max(added, 1e-12), torch.Generator().manual_seed(seed))
-    else:
-        short = draw_short_scan(table, int(table.weighted[short].sum()), seed)
-    return fit_pair(signal, table, short, recipe.reference_volumes)
-
-
-def _noise_level(signal: Tensor, table: GradientTable) -> float:
-    """The typical voxel's scatter about a smooth function of direction, in the fullest shell."""
-    shell = max(table.shells(), key=len)
-    basis = harmonics(torch.from_numpy(table.directions[shell]), 4 if len(shell) > 20 else 2)
-    unexplained = torch.linalg.svd(basis).U[:, basis.shape[1] :].to(signal)
-    return float((signal[:, shell] @ unexplained).square().mean(1).sqrt().median().nan_to_num())
-
-
 def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> ModelCard:
     """Calibrate a trained model, and describe it."""
     generations = zip(learner.held_out, learner.calibrate(), strict=True)
     hashes = {digest for digests, _, _ in scans for digest in digests}
+    references = [
+        table[reference_of(table, np.array(short), recipe.reference_volumes)]
+        for _, table, short in scans
+    ]
     return ModelCard(
         architecture=learner.model.architecture,
         schedule=learner.trainer.schedule,
-        target=" and ".join(sorted({_target(recipe, table, short) for _, table, short in scans})),
+        odf_kinds=tuple(sorted(set(map(reference_model, references)))),
+        target=" and ".join(sorted(set(map(_target, references)))),
         scans=tuple(sorted(hashes.union(read_card(recipe.start).scans if recipe.start else ()))),
-        traits=tuple(Traits.of(s.tensors, s.mask, made.log_likelihood) for s, made in generations),
+        traits=tuple(
+            Traits.of(scan.short.tensors, scan.short.mask, made.log_likelihood)
+            for scan, made in generations
+        ),
         history=tuple(learner.trainer.history),
         started_from=None if recipe.start is None else model_name(recipe.start),
     )
 
 
 def _schedule(model: OdfGlow, recipe: Recipe, voxels: int, scans: int) -> Schedule:
-    """More data earns more steps, by its square root."""
-    base = PAPER_SCHEDULE if model.architecture.resize else Schedule()
+    """More data earns more steps, by its square root. A GPU takes a batch that fills it."""
+    base = FINE_TUNING if recipe.start else Schedule()
+    if model.architecture.resize:
+        base = PAPER_SCHEDULE
+    elif model.radius_factor.is_cuda:
+        base = replace(base, patches=_GPU_PATCHES)
     growth = max(1.0, math.sqrt(voxels / _VOXELS_FOR_MORE_STEPS))
     return replace(
         base,
@@ -132,7 +138,6 @@ def _schedule(model: OdfGlow, recipe: Recipe, voxels: int, scans: int) -> Schedu
     )
 
 
-def _target(recipe: Recipe, table: GradientTable, short: Sequence[int]) -> str:
-    table = table[reference_of(table, np.array(short), recipe.reference_volumes)]
+def _target(table: GradientTable) -> str:
     b_values = (f"{round(np.median(table.bvals[shell]), -2):.0f}" for shell in table.shells())
     return f"{reference_model(table).upper()} at b={'/'.join(b_values)}"

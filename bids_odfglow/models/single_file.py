@@ -7,24 +7,21 @@ from torch import Tensor
 
 from bids_odfglow.diffusion.coherence import check_tensors
 from bids_odfglow.diffusion.gradients import Floats
-from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
-from bids_odfglow.diffusion.tensor import mean_diffusivity
-from bids_odfglow.errors import DataError, InputError, blaming
-from bids_odfglow.flow.generation import generate
+from bids_odfglow.diffusion.novelty import Novelty
+from bids_odfglow.errors import InputError, blaming
+from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.io.bids.names import IMAGE_EXTENSIONS
+from bids_odfglow.io.derivatives.generated import GENERATED_MAPS
 from bids_odfglow.io.derivatives.names import sidecar_of, write_sidecar
 from bids_odfglow.io.files import check_writable
 from bids_odfglow.io.formats.images import read_header, read_mask, write_voxels
 from bids_odfglow.io.formats.models import load_model, model_name
 from bids_odfglow.io.formats.tensor_layouts import read_tensors
 from bids_odfglow.io.text import read_json
+from bids_odfglow.models.prediction import check_plausible, predict
 from bids_odfglow.settings import TensorLayout
-from bids_odfglow.steps.model.generate import SYNTHETIC_ODF, UNCERTAINTY, describe_generation
 
 UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "m2/s": 1e6}
-
-_TISSUE_DIFFUSIVITY = (3e-5, 5e-3)
-_MOST_IMPOSSIBLE = 0.4
 
 
 def generate_file(
@@ -37,11 +34,22 @@ def generate_file(
     units: str = "mm2/s",
     mask_file: Path | None = None,
     uncertainty_file: Path | None = None,
+    fod_file: Path | None = None,
+    peaks_file: Path | None = None,
     trust_axes: bool = False,
 ) -> Novelty:
     """Write the ODFs and their sidecar, and return how unlike the training data the tensors are."""
-    _check_targets([odf_file, uncertainty_file], [tensor_file, mask_file])
+    outputs = {
+        "odf": odf_file,
+        "uncertainty": uncertainty_file,
+        "fod": fod_file,
+        "peaks": peaks_file,
+    }
+    _check_targets([*outputs.values()], [tensor_file, mask_file])
     model, card = load_model(model_file, device)
+    fibres = bool(fod_file or peaks_file)
+    if fibres and not model.architecture.fibres:
+        raise InputError(model_file, "predicts no fibres; leave out --fod and --peaks, or --model")
     tensors, mask, affine = read_tensors(tensor_file, layout)
     if mask_file is not None:
         brain = _matching_mask(mask_file, mask, affine)
@@ -57,15 +65,16 @@ def generate_file(
             f"if you {verdict.remedy}); check --layout and the gradient table, "
             "or add --trust-gradients",
         )
-    made = generate(model, tensors, mask, affine)
-    unlike = novelty(Traits.of(tensors, mask, made.log_likelihood), verdict, card.traits)
-    common = describe_generation(model_name(model_file), model_file, card, unlike)
-    outputs = [(odf_file, made.odfs, SYNTHETIC_ODF), (uncertainty_file, made.radius, UNCERTAINTY)]
-    for path, values, fields in outputs:
-        if path is not None:
+    predicted = predict(
+        model, card, ModelInput(tensors, mask, affine), fibres=fibres, check=verdict
+    )
+    common = predicted.sidecar(model_name(model_file), model_file)
+    for name, path in outputs.items():
+        kind = GENERATED_MAPS[name]
+        if path is not None and (values := kind.values(predicted.generation)) is not None:
             write_voxels(path, values, mask, affine)
-            write_sidecar(path, {**fields, **common, "Sources": [tensor_file.name]})
-    return unlike
+            write_sidecar(path, {**kind.fields, **common, "Sources": [tensor_file.name]})
+    return predicted.novelty
 
 
 def _check_targets(outputs: list[Path | None], inputs: list[Path | None]) -> None:
@@ -90,22 +99,3 @@ def _matching_mask(path: Path, like: Tensor, affine: Floats) -> Tensor:
     if header.shape != like.shape or not np.allclose(header.affine, affine, atol=1e-2):
         raise InputError(path, "is not on the tensor image's grid; resample it first")
     return read_mask(path)
-
-
-def check_plausible(tensors: Tensor) -> None:
-    """Refuse tensors (voxels, 6) whose values are in the wrong order or unit."""
-    if not len(tensors):
-        raise DataError("there are no tensors: every voxel is zero, not finite or masked out")
-    xx, xy, xz, yy, yz, zz = (tensors / tensors.abs().amax(-1, keepdim=True)).unbind(-1)
-    impossible = (xx <= 0) | (xy * xy >= xx * yy) | (xz * xz >= xx * zz) | (yz * yz >= yy * zz)
-    if (share := impossible.float().mean().item()) > _MOST_IMPOSSIBLE:
-        raise DataError(
-            f"{share:.0%} of the tensors are not positive definite; "
-            "check the layout of their values, or give a brain mask"
-        )
-    least, most = _TISSUE_DIFFUSIVITY
-    if not least < (diffusivity := mean_diffusivity(tensors).median().item()) < most:
-        raise DataError(
-            f"the median diffusivity is {diffusivity:.2g} mm^2/s, and a brain's is near 0.0008; "
-            "check the units, or give a brain mask"
-        )

@@ -3,10 +3,12 @@
 Every `Path` in a record is an existing file, whose content decides whether later work is reused.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bids_odfglow.diffusion.odf import OdfKind
 from bids_odfglow.diffusion.series import UNKNOWN_ENCODING, PhaseEncoding
 
 CorrectionMethod = Literal["fsl", "builtin", "none"]
@@ -96,11 +98,13 @@ class Fits:
     protocol: str
     """The short scan's shells in words, equal for scans that may be compared."""
     short_volumes: tuple[int, ...] = ()
+    reference_volumes: tuple[int, ...] = ()
+    reference_fod: Image | None = None
 
 
 @dataclass(frozen=True)
 class Generated:
-    """What a model made of a scan's short tensors."""
+    """What a model made of a scan's short part."""
 
     fits: Fits
     odf: Image
@@ -114,6 +118,14 @@ class Generated:
     novelty: float
     """How unlike the model's training data the tensors are; above 1 is a warning."""
     notes: tuple[str, ...] = ()
+    odf_kind: OdfKind | None = None
+    gfa: Image | None = None
+    fod: Image | None = None
+    """This and the rest come from models that predict fibres."""
+    density: Image | None = None
+    peaks: Image | None = None
+    peak_probability: Image | None = None
+    peak_cone: Image | None = None
 
 
 @dataclass(frozen=True)
@@ -130,11 +142,13 @@ class Score:
     """How near one method's ODFs come to a scan's reference. NaN stands for undefined."""
 
     method: str
-    distance: float
-    paper_error: float
-    acc: float
-    peak_count_error: float
-    peak_angle_error: float
+    distance: float = math.nan
+    paper_error: float = math.nan
+    acc: float = math.nan
+    peak_count_error: float = math.nan
+    peak_angle_error: float = math.nan
+    fod_acc: float = math.nan
+    fod_f1: float = math.nan
 
 
 @dataclass(frozen=True)

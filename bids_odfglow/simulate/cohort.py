@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from bids_odfglow import __version__
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_json, write_text
 from bids_odfglow.io.formats.gradients import write_table
@@ -18,7 +19,7 @@ from bids_odfglow.simulate.anatomy import Anatomy, Change, common_anatomy, parti
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.simulate.people import Person, draw_people, people_tables
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import Shape, Tissue, centred_grid, change_mask, draw_tissue
 
 TRUTH = Path("derivatives/truth")

@@ -1,12 +1,13 @@
 """The diffusion signal of tissue, in units of white matter's b0 signal."""
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.geometry.harmonics import degrees_and_phases, harmonics
 from bids_odfglow.simulate.tissue import FIBRE_ORDER, Tissue
 from bids_odfglow.simulate.waves import like
@@ -36,27 +37,31 @@ def clean_signal(tissue: Tissue, table: GradientTable) -> Tensor:
     return signal.clamp_min_(0).mul_(tissue.gain).T
 
 
-def with_noise(signal: Tensor, snr: float, generator: torch.Generator) -> Tensor:
-    """Rician noise, where `snr` is white matter's b0 signal over the noise of one channel."""
-    real, imaginary = (
-        torch.randn(signal.shape, generator=generator, device=signal.device).div_(snr)
-        for _ in range(2)
-    )
-    return real.add_(signal).hypot_(imaginary)
+def mean_signals(tissue: Tissue, b: float) -> Tensor:
+    """The signal (voxels, 4) of each pure tissue at b in s/mm^2, averaged over directions."""
+    white = _kernel(tissue, b / 1000)[:, :1] / (4 * math.pi)
+    others = like(white, _isotropic(tissue, b / 1000)).expand(len(white), -1)
+    return torch.cat([white, others], 1)
 
 
 def _kernel(tissue: Tissue, b: float) -> Tensor:
     """(voxels, 66): 2 pi times the integral of K(t) P_l(t), by the Funk-Hecke theorem."""
     water, inside = tissue.microstructure, tissue.axon_share[:, None]
-    nodes, weights = (part[16:] for part in np.polynomial.legendre.leggauss(32))
-    legendre = np.polynomial.legendre.legvander(nodes, FIBRE_ORDER)
-    projection = 4 * np.pi * weights[:, None] * legendre[:, degrees_and_phases(FIBRE_ORDER)[0]]
+    nodes, projection = _quadrature()
     squares = like(inside, nodes**2)
     # Tighter packing hinders the water between axons; the setting holds at half and half.
     radial = (2 * water.radial_diffusivity * (1 - inside)).clamp_max(water.axial_diffusivity)
     zeppelin = (-b * (radial + (water.axial_diffusivity - radial) * squares)).exp()
     stick = (-b * water.axon_diffusivity * squares).exp()
     return torch.lerp(zeppelin, stick, inside) @ like(inside, projection)
+
+
+@cache
+def _quadrature() -> tuple[Floats, Floats]:
+    """Cosines from 0 to 1, and the matrix that takes a kernel's values there to its factors."""
+    nodes, weights = (part[16:] for part in np.polynomial.legendre.leggauss(32))
+    legendre = np.polynomial.legendre.legvander(nodes, FIBRE_ORDER)
+    return nodes, 4 * np.pi * weights[:, None] * legendre[:, degrees_and_phases(FIBRE_ORDER)[0]]
 
 
 def _isotropic(tissue: Tissue, b: float) -> list[float]:

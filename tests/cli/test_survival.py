@@ -9,10 +9,10 @@ from bids_odfglow.flow.training import Trainer
 from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.io.files import content_hash
 from bids_odfglow.io.formats.settings_files import read_settings
+from bids_odfglow.models.recipe import Recipe
 from bids_odfglow.records.scans import Fits
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
-from bids_odfglow.steps.model.recipe import Recipe
 from bids_odfglow.steps.model.train import train_model
 from tests.outputs import results_in
 

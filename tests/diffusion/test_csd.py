@@ -12,7 +12,6 @@ from bids_odfglow import api
 from bids_odfglow.diffusion.accuracy import angular_correlation
 from bids_odfglow.diffusion.csd import fit_csd, is_multi_tissue
 from bids_odfglow.diffusion.deconvolution import deconvolve_tissues
-from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.mask import brain_mask
 from bids_odfglow.diffusion.peaks import find_peaks, nearest_degrees
 from bids_odfglow.diffusion.response import estimate_responses

@@ -6,12 +6,13 @@ import torch
 from scipy import ndimage
 
 from bids_odfglow.diffusion.mask import brain_mask
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.tensor import fit_tensors, mean_diffusivity
 from bids_odfglow.errors import DataError
 from bids_odfglow.simulate.anatomy import participant_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
 from tests.scans import SLABS, WHOLE_BRAINS, real_scan
 

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from bids_odfglow.flow.examples import Example, draw_batch, validation_slab
+from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_SCHEDULE, Schedule
 from bids_odfglow.flow.training import Trainer
@@ -22,7 +23,7 @@ def example(model, seed):
     tensors, mask = random_brain(seed=seed)
     squared = pack(unpack(tensors) @ unpack(tensors))
     odfs = odf.odf_of_amplitudes(odf.amplitudes_of_tensor(squared))
-    return model.example(tensors, odfs, mask, np.eye(4))
+    return model.example(ModelInput(tensors, mask, np.eye(4)), odfs)
 
 
 def trainer(device, architecture=SMALL, schedule=QUICK):

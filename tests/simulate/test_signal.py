@@ -8,12 +8,13 @@ from dipy.sims.voxel import single_tensor
 from scipy.stats import kstest, rice
 from torch.testing import assert_close
 
+from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.errors import SettingsError
 from bids_odfglow.geometry.harmonics import harmonics
 from bids_odfglow.simulate.anatomy import Microstructure
 from bids_odfglow.simulate.options import parse_protocol
 from bids_odfglow.simulate.protocols import protocol_table
-from bids_odfglow.simulate.signal import clean_signal, with_noise
+from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import FIBRE_ORDER, Tissue
 
 

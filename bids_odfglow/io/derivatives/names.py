@@ -14,6 +14,7 @@ from bids_odfglow.records.scans import Image, ScanName
 
 _ENCODING = {"EncodingAxis": 3, "Reference": "xyz"}
 TENSOR_ENCODING = {"Type": "tensor", **_ENCODING, "TensorRank": 2}
+VECTOR_ENCODING = {"Type": "3vector", **_ENCODING}
 ODF_ENCODING = {"Type": "sh", **_ENCODING, "SphericalHarmonicBasis": "mrtrix3"}
 
 # The released BIDS specification does not know these yet.

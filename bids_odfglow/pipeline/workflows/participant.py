@@ -83,6 +83,7 @@ def init_generate_wf(
         gpu=True,
         fits=fits,
         model_file=model_file,
+        model_input=settings.model_input,
         fold=fold,
         samples=settings.samples,
         temperature=settings.temperature,

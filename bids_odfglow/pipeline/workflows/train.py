@@ -9,11 +9,11 @@ from nipype import Node, Workflow
 from bids_odfglow.flow.learning import VALIDATION_SCANS
 from bids_odfglow.io.formats.images import read_header
 from bids_odfglow.io.formats.models import PRETRAINED
+from bids_odfglow.models.recipe import Recipe, values_in_training
 from bids_odfglow.pipeline.engine.nodes import Context, step_node
 from bids_odfglow.pipeline.engine.resources import memory_gb_for
 from bids_odfglow.records.scans import Fits
 from bids_odfglow.settings import Settings
-from bids_odfglow.steps.model.recipe import Recipe, values_in_training
 from bids_odfglow.steps.model.train import train_model
 
 _NETWORK_GB = 1.0
@@ -37,6 +37,7 @@ def training_recipe(settings: Settings) -> Recipe:
         settings.train_steps,
         settings.reference_volumes,
         settings.random_seed,
+        settings.model_input,
     )
 
 

@@ -1,33 +1,26 @@
-"""From a scan's short tensors to generated ODFs, their uncertainty, and draws from the flow."""
+"""From a scan's short part to generated ODFs and fibres, their uncertainty, and draws."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from bids_odfglow.diffusion.coherence import check_tensors
-from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
-from bids_odfglow.flow.generation import generate, sample
-from bids_odfglow.io.derivatives.names import ODF_ENCODING, MapWriter
-from bids_odfglow.io.files import content_hash
+from bids_odfglow.flow.generation import sample
+from bids_odfglow.flow.inputs import ModelInput
+from bids_odfglow.io.derivatives.generated import GENERATED_MAPS
+from bids_odfglow.io.derivatives.names import MapWriter
+from bids_odfglow.io.formats.gradients import preprocessed_table
 from bids_odfglow.io.formats.images import read_header, read_mask, read_voxels
-from bids_odfglow.io.formats.models import ModelCard, load_model, model_name
+from bids_odfglow.io.formats.models import load_model, model_name
+from bids_odfglow.models.prediction import predict, wanted_of
 from bids_odfglow.records.scans import Fits, Generated
-
-SYNTHETIC_ODF: dict[str, object] = {
-    "Description": "A synthetic ODF, predicted from tensors and not measured. It integrates to 1.",
-    "OrientationEncoding": ODF_ENCODING,
-}
-UNCERTAINTY: dict[str, object] = {
-    "Description": "The geodesic distance from the generated ODF within which 90% of plausible "
-    "ODFs lie.",
-    "Units": "rad",
-}
+from bids_odfglow.settings import ModelInputKind
 
 
 def generate_scan(
     fits: Fits,
     model_file: Path,
+    model_input: ModelInputKind,
     fold: int | None,
     samples: int,
     temperature: float,
@@ -38,64 +31,53 @@ def generate_scan(
     model, card = load_model(model_file, device)
     name = model_name(model_file) if fold is None else f"fold-{fold}"
     mask, affine = read_mask(fits.scan.mask), read_header(fits.scan.mask).affine
-    tensors = read_voxels(fits.short_tensor.path, mask)
-    made = generate(model, tensors, mask, affine)
-    traits = Traits.of(tensors, mask, made.log_likelihood)
-    unlike = novelty(traits, check_tensors(tensors, mask, affine), card.traits)
+    table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
+    wanted = wanted_of(card, table, short, np.array(fits.reference_volumes, int))
+    if model_input == "signal" and model.architecture.signal:
+        source, signal = fits.scan.dwi, read_voxels(fits.scan.dwi, mask, fits.short_volumes)
+        scan = ModelInput.of_signal(signal.to(device), table[short], mask, affine, wanted)
+    else:
+        source = fits.short_tensor.path
+        scan = ModelInput(read_voxels(source, mask), mask, affine, wanted=wanted)
+    predicted = predict(model, card, scan)
     seen = not set(card.scans).isdisjoint(fits.scan.source_hashes)
 
-    writer = MapWriter(out, fits.scan.name, mask, affine, (fits.short_tensor.path,))
-    common = {**describe_generation(name, model_file, card, unlike), "SeenInTraining": seen}
+    writer = MapWriter(out, fits.scan.name, mask, affine, (source,))
+    common = {**predicted.sidecar(name, model_file), "SeenInTraining": seen}
+    images = {
+        field: writer.write(f"model-glow_param-{kind.param}", values, **kind.fields, **common)
+        for field, kind in GENERATED_MAPS.items()
+        if (values := kind.values(predicted.generation)) is not None
+    }
     # Each scan has its own noise, whatever it is called.
     entropy = [seed, *"".join(fits.scan.source_hashes).encode()]
     random = torch.Generator().manual_seed(int(np.random.default_rng(entropy).integers(2**62)))
     drawn = tuple(
         writer.write(
             f"model-glow_param-odf_desc-sample{number}",
-            sample(model, tensors, mask, affine, temperature, random),
-            **SYNTHETIC_ODF,
+            sample(model, predicted.scan, temperature, random),
+            **{**GENERATED_MAPS["odf"].fields, "Temperature": temperature},
             **common,
-            Temperature=temperature,
         )
         for number in range(1, samples + 1)
     )
-    notes = [f"The scan is unlike the model's training data: {cause}." for cause in unlike.causes]
+    causes = predicted.novelty.causes
+    notes = [f"The scan is unlike the model's training data: {cause}." for cause in causes]
     if seen:
         notes.append("The model was trained on this scan, so it is left out of accuracy and tests.")
+    if fits.reference and wanted.kind not in card.odf_kinds:
+        notes.append(
+            f"The model predicts {card.target}, which cannot be fitted to this scan, "
+            "so its accuracy is not measured."
+        )
     return Generated(
         fits=fits,
-        odf=writer.write(
-            "model-glow_param-odf", made.odfs, **SYNTHETIC_ODF, **common, Temperature=0
-        ),
-        uncertainty=writer.write(
-            "model-glow_param-uncertainty", made.radius, **UNCERTAINTY, **common
-        ),
-        likelihood=writer.write(
-            "model-glow_param-likelihood",
-            made.log_likelihood,
-            Description="The log density, in nats, of each tensor under the model's tensor stream.",
-            **common,
-        ),
         samples=drawn,
         model=name,
         fold=fold,
         seen_in_training=seen,
-        novelty=unlike.score,
+        novelty=predicted.novelty.score,
         notes=tuple(notes),
+        odf_kind=predicted.scan.wanted.kind,
+        **images,
     )
-
-
-def describe_generation(
-    name: str, file: Path, card: ModelCard, unlike: Novelty
-) -> dict[str, object]:
-    """The sidecar fields of everything that a model makes."""
-    return {
-        "Synthetic": True,
-        "Model": {
-            "Description": "Two-stream manifold GLOW",
-            "Name": name,
-            "SHA256": content_hash(file),
-            "Target": card.target,
-        },
-        "NoveltyScore": round(unlike.score, 3),
-    }

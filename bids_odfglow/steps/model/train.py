@@ -6,18 +6,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bids_odfglow import __version__
 from bids_odfglow.diffusion.accuracy import white_matter
-from bids_odfglow.flow.learning import TrainingScan
+from bids_odfglow.flow.pairs import MeasuredScan
 from bids_odfglow.flow.presets import Schedule
 from bids_odfglow.flow.training import Trainer
 from bids_odfglow.io.derivatives.jobs import CHECKPOINTS
@@ -25,8 +23,8 @@ from bids_odfglow.io.files import content_hash, replacing
 from bids_odfglow.io.formats.gradients import preprocessed_table
 from bids_odfglow.io.formats.images import read_header, read_mask, read_voxels
 from bids_odfglow.io.formats.models import save_model
+from bids_odfglow.models.recipe import Recipe, finish_learning, start_learning
 from bids_odfglow.records.scans import Fits, Trained
-from bids_odfglow.steps.model.recipe import Recipe, finish_learning, start_learning, varied_pair
 
 _CHECKPOINT_SECONDS = 30
 
@@ -44,7 +42,9 @@ def train_model(
     # By content, so that neither labels nor the order of files decide anything.
     scans = sorted(training, key=lambda fits: fits.scan.source_hashes)
     voxels = sum(int(read_mask(fits.scan.mask).sum()) for fits in scans)
-    learner = start_learning(recipe, scan_loader(scans, recipe), len(scans), voxels, device)
+    learner = start_learning(
+        recipe, lambda n: read_scan(scans[n], device), len(scans), voxels, device
+    )
     schedule = learner.trainer.schedule
 
     checkpoint = work / CHECKPOINTS / f"{name}-{_identity(scans, recipe, schedule)}.pt"
@@ -61,27 +61,19 @@ def train_model(
     return Trained(path, fold, tuple(fits.scan.name for fits in training))
 
 
-def scan_loader(scans: Sequence[Fits], recipe: Recipe) -> Callable[[int, int], TrainingScan]:
-    """`Learner`'s source of scans. A further draw is another short scan, and what it leaves."""
-
-    @lru_cache(maxsize=1)
-    def signal_of(number: int) -> Tensor:
-        return read_voxels(scans[number].scan.dwi, read_mask(scans[number].scan.mask))
-
-    def load(number: int, draw: int) -> TrainingScan:
-        fits = scans[number]
-        assert fits.reference is not None, "only long scans are trained on"
-        mask = read_mask(fits.scan.mask)
-        if draw:
-            table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
-            pair = varied_pair(signal_of(number), table, short, recipe, number, draw)
-            tensors, odfs = pair.tensors, pair.reference
-        else:
-            tensors, odfs = (read_voxels(x.path, mask) for x in (fits.short_tensor, fits.reference))
-        white = white_matter(mask, read_voxels(fits.fa.path, mask)[:, 0])
-        return TrainingScan(tensors, odfs, mask, read_header(fits.scan.mask).affine, white)
-
-    return load
+def read_scan(fits: Fits, device: torch.device) -> MeasuredScan:
+    scan, fods = fits.scan, fits.reference_fod
+    assert fods is not None, "only long scans are trained on"
+    mask = read_mask(scan.mask)
+    return MeasuredScan(
+        read_voxels(scan.dwi, mask).to(device),
+        preprocessed_table(scan),
+        mask,
+        read_header(scan.mask).affine,
+        np.array(fits.short_volumes),
+        white_matter(mask, read_voxels(fits.fa.path, mask)[:, 0]),
+        lambda: read_voxels(fods.path, mask),
+    )
 
 
 def _identity(scans: Sequence[Fits], recipe: Recipe, schedule: Schedule) -> str:

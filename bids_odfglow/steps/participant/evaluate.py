@@ -1,14 +1,20 @@
 """A long scan's generated ODFs beside the baselines, each against the scan's reference."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion import accuracy
-from bids_odfglow.diffusion.odf import fit_csa
+from bids_odfglow.diffusion.csd import fit_csd
+from bids_odfglow.diffusion.gradients import GradientTable
+from bids_odfglow.diffusion.odf import fit_csa, reference_model
+from bids_odfglow.diffusion.pairs import volumes_for
+from bids_odfglow.diffusion.peaks import find_peaks
+from bids_odfglow.diffusion.response import estimate_responses
 from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.geometry import odf
 from bids_odfglow.io.formats.gradients import preprocessed_table
@@ -16,7 +22,7 @@ from bids_odfglow.io.formats.images import read_mask, read_voxels
 from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.records.scans import Accuracy, Fits, Generated, Score
 
-METHODS = ("generated", "analytic", "uniform", "direct", "ridge", "population")
+METHODS = ("generated", "analytic", "uniform", "direct", "csd", "ridge", "population")
 
 _DIRECT_ORDER = 4
 _PEAK_VOXELS = 5000
@@ -25,14 +31,17 @@ _PEAK_VOXELS = 5000
 class Scorer:
     """Scores predictions for the voxels of one long scan's mask."""
 
-    def __init__(self, fits: Fits) -> None:
+    def __init__(self, fits: Fits, reference: Tensor | None = None) -> None:
+        """Against the scan's reference ODFs, or another `reference`."""
         assert fits.reference is not None, "only a long scan has a reference"
         self.mask = read_mask(fits.scan.mask)
-        self.reference = read_voxels(fits.reference.path, self.mask)
+        self.reference = (
+            read_voxels(fits.reference.path, self.mask) if reference is None else reference
+        )
         self.white = accuracy.white_matter(self.mask, read_voxels(fits.fa.path, self.mask)[:, 0])
         rows = self.white.nonzero()[:, 0]
-        self._sampled = rows[:: len(rows) // _PEAK_VOXELS + 1]
-        self._peaks = accuracy.peaks(self.reference[self._sampled])
+        self.sampled = rows[:: len(rows) // _PEAK_VOXELS + 1]
+        self._peaks = accuracy.peaks(self.reference[self.sampled])
 
     def score(
         self,
@@ -53,34 +62,57 @@ class Scorer:
         both = torch.cat([self.reference, odfs if rows is None else rows], -1)
         distance, paper_error = by_blocks(errors, both).unbind(-1)
         acc = accuracy.angular_correlation(odfs[self.white], self.reference[self.white])
-        crossings = accuracy.crossing_errors(accuracy.peaks(odfs[self._sampled]), self._peaks)
+        crossings = accuracy.crossing_errors(accuracy.peaks(odfs[self.sampled]), self._peaks)
         values = (distance[self.white], paper_error, acc, *crossings)
         return Score(method, *(value.nanmean().item() for value in values))
 
 
 def evaluate_scan(generated: Generated) -> Accuracy:
-    """The model, the tensor's own ODF, the uniform ODF and a direct fit to the short scan."""
-    fits, scorer = generated.fits, Scorer(generated.fits)
-    odfs = read_voxels(generated.odf.path, scorer.mask)
-    tensors = read_voxels(fits.short_tensor.path, scorer.mask)
+    """The model beside what the short scan gives without it, against the model's kind of ODF."""
+    fits, table = generated.fits, preprocessed_table(generated.fits.scan)
+    mask, rest = read_mask(fits.scan.mask), np.array(fits.reference_volumes)
+    volumes = volumes_for(generated.odf_kind or reference_model(table[rest]), table, rest)
+    if volumes is None:
+        return Accuracy(fits.scan.name, ())
+    refitted = None
+    if len(volumes) < len(rest):
+        refitted = fit_csa(read_voxels(fits.scan.dwi, mask, volumes.tolist()), table[volumes])
+    scorer = Scorer(fits, refitted)
+    signal, short = (
+        read_voxels(fits.scan.dwi, mask, fits.short_volumes),
+        table[list(fits.short_volumes)],
+    )
+    odfs, tensors = (read_voxels(x.path, mask) for x in (generated.odf, fits.short_tensor))
     analytic = by_blocks(lambda x: odf.odf_of_amplitudes(odf.analytic_amplitudes(x)), tensors)
+    ours, rows = scorer.score("generated", odfs), scorer.sampled
+    assert fits.reference_fod is not None
+    reference_fods = read_voxels(fits.reference_fod.path, mask)[rows]
+    if generated.fod:
+        ours = _with_fibres(ours, read_voxels(generated.fod.path, mask)[rows], reference_fods)
+    deconvolved = fit_csd(signal[rows], short, estimate_responses(signal, short))
     scores = (
-        scorer.score("generated", odfs),
+        ours,
         scorer.score("analytic", analytic, odf.analytic_amplitudes, tensors),
         scorer.score("uniform", torch.full((len(odfs), 1), odf.UNIFORM_COEFFICIENT)),
-        scorer.score("direct", _direct_fit(fits, scorer.mask)),
+        scorer.score("direct", _direct_fit(signal, short)),
+        _with_fibres(Score("csd"), deconvolved, reference_fods),
     )
     distance = odf.odf_distance(odfs[scorer.white], scorer.reference[scorer.white])
-    radius = read_voxels(generated.uncertainty.path, scorer.mask)[scorer.white, 0]
+    radius = read_voxels(generated.uncertainty.path, mask)[scorer.white, 0]
     return Accuracy(fits.scan.name, scores, (distance <= radius).float().mean().item())
 
 
-def _direct_fit(fits: Fits, mask: Tensor) -> Tensor:
+def _with_fibres(score: Score, fods: Tensor, reference: Tensor) -> Score:
+    # A voxel that a method leaves empty counts against it.
+    acc = accuracy.angular_correlation(fods, reference)[reference[:, 1:].any(-1)].nan_to_num(0)
+    crossings = accuracy.crossing_detection(find_peaks(fods), find_peaks(reference))
+    return replace(score, fod_acc=acc.mean().item(), fod_f1=crossings.f1)
+
+
+def _direct_fit(signal: Tensor, table: GradientTable) -> Tensor:
     """CSA of order 4 on the short scan's b0s and its fullest shell."""
-    table = preprocessed_table(fits.scan)[list(fits.short_volumes)]
-    used = [*table.b0.nonzero()[0].tolist(), *max(table.shells(), key=len).tolist()]
-    signal = read_voxels(fits.scan.dwi, mask, [fits.short_volumes[index] for index in used])
-    return fit_csa(signal, table[used], _DIRECT_ORDER)
+    used = np.concatenate([np.flatnonzero(table.b0), max(table.shells(), key=len)])
+    return fit_csa(signal[:, used], table[used], _DIRECT_ORDER)
 
 
 def write_accuracy(accuracies: Sequence[Accuracy], out: Path) -> Path:
@@ -89,9 +121,11 @@ def write_accuracy(accuracies: Sequence[Accuracy], out: Path) -> Path:
     rows = (
         {
             "participant_id": f"sub-{each.name.participant}",
-            **asdict(score),
+            **{name: value for name, value in asdict(score).items() if not name.startswith("fod")},
             "coverage": each.coverage if score.method == "generated" else None,
             "scan": str(each.name),
+            "fod_acc": score.fod_acc,
+            "fod_f1": score.fod_f1,
         }
         for each, score in scores
     )

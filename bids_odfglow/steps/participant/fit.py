@@ -1,4 +1,4 @@
-"""From a preprocessed scan to its tensors and its reference ODF."""
+"""From a preprocessed scan to its tensors and its reference ODFs."""
 
 from pathlib import Path
 
@@ -47,7 +47,12 @@ def fit_scan(
     model = odf.reference_model(table[pair.reference_volumes])
     reference = _write_odfs(writer, model, pair.reference, pair.reference_volumes)
     short_maps = _write_tensors(writer, "_desc-short", pair.tensors, short)
-    return Fits(scan, *whole, *short_maps, reference, protocol, tuple(short.tolist()))
+    rest = pair.reference_volumes
+    with blaming(scan.dwi):
+        fods = odf.ODF_MODELS["csd"].fit(signal.T[rest].T, table[rest])
+    volumes = tuple(short.tolist()), tuple(rest.tolist())
+    reference_fod = _write_odfs(writer, "csd", fods, rest)
+    return Fits(scan, *whole, *short_maps, reference, protocol, *volumes, reference_fod)
 
 
 def _write_odfs(writer: MapWriter, name: str, odfs: Tensor, volumes: Indices) -> Image:

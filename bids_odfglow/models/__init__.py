@@ -1,0 +1,1 @@
+"""Trained models as a whole: the shipped one, and how one is trained and applied."""

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
 
-.PHONY: install demo test test-cluster lint bench
+.PHONY: install demo test test-cluster lint bench gpu-check
 
 install: .venv/installed
 
@@ -30,3 +30,7 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# Needs a CUDA card, and writes gpu-check.md.
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check

@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.flow import AFFINE, ellipsoid_brain, warm_trainer
+from benchmarks.flow import ellipsoid_brain, warm_trainer
 from benchmarks.harness import Measurement, Row
 from benchmarks.permutations import PARTICIPANTS, PERMUTATIONS, VOXELS, draw, roots
 from bids_odfglow.flow.generation import generate
 from bids_odfglow.flow.odf_glow import OdfGlow
-from bids_odfglow.flow.presets import Architecture, Schedule
+from bids_odfglow.flow.presets import DEFAULT_ARCHITECTURE, GPU_PATCHES, Schedule
 from bids_odfglow.geometry import odf
 from bids_odfglow.geometry.harmonics import spiral_directions
 from bids_odfglow.stats.permutation import permutation_test
 
 AUTHORS_GENERATION, AUTHORS_TRAINING = 2.8e5, 2.6e5
+TRAINING_STEPS = 30
 HCP_SHAPE, HCP_BRAIN_SHARE = (145, 174, 145), 0.23
-TRAINING_SHAPE, LARGE_BATCH = (84, 100, 84), Schedule(patches=32, patch_size=32)
+TRAINING_SHAPE, BATCH = (84, 100, 84), Schedule(patches=GPU_PATCHES)
 
 
 def run(long: bool) -> Iterator[Row]:
@@ -34,9 +35,9 @@ def run(long: bool) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    yield training(Schedule(), "the app's batch")
-    yield training(LARGE_BATCH, "a card-filling batch")
-    yield generation()
+    yield training()
+    yield generation("ODFs with their radius", fibres=False)
+    yield generation("those, fibre ODFs, and peaks with their confidence", fibres=True)
     yield permutations()
 
 
@@ -64,37 +65,37 @@ def beside_authors(
 
 def stirred_model() -> OdfGlow:
     """Many weights start at zero, and would hide the rounding of all that feeds them."""
-    model, random = OdfGlow(Architecture()), torch.Generator().manual_seed(0)
+    model, random = OdfGlow(DEFAULT_ARCHITECTURE), torch.Generator().manual_seed(0)
     for weights in model.parameters():
-        weights.data += 0.02 * torch.randn(weights.shape, generator=random)
+        weights.data += 0.01 * torch.randn(weights.shape, generator=random)
     return model
 
 
 def agrees_with_cpu(model: OdfGlow) -> bool:
     small = ellipsoid_brain((30, 30, 30), HCP_BRAIN_SHARE)
-    on_gpu, on_cpu = generate(model, *small, AFFINE), generate(model.cpu(), *small, AFFINE)
+    on_gpu, on_cpu = generate(model, small), generate(model.cpu(), small)
     return (
         bool(odf.odf_distance(on_gpu.odfs.cpu(), on_cpu.odfs).mean() < 5e-3)
+        and bool((on_gpu.fibres.fods.cpu() - on_cpu.fibres.fods).norm(dim=-1).mean() < 5e-3)
         and torch.allclose(on_gpu.radius.cpu(), on_cpu.radius, rtol=0.05)
         and torch.allclose(on_gpu.log_likelihood.cpu(), on_cpu.log_likelihood, 1e-3, 1e-2)
     )
 
 
-def training(schedule: Schedule, name: str) -> Row:
+def training() -> Row:
     """The model that these steps leave must be finite, and do on the CPU what it does here."""
     model, brain = stirred_model().cuda(), ellipsoid_brain(TRAINING_SHAPE, HCP_BRAIN_SHARE, "cuda")
-    ours = timed(warm_trainer(model, schedule, *brain).advance, 10)
-    work = f"Training, {name} of {schedule.patches} x {schedule.patch_size}^3"
-    voxels = schedule.patches * schedule.patch_size**3
+    ours = timed(warm_trainer(model, BATCH, brain).advance, TRAINING_STEPS)
+    work = f"Training, the app's batch of {BATCH.patches} x {BATCH.patch_size}^3"
+    voxels = BATCH.patches * BATCH.patch_size**3
     return beside_authors(work, ours, voxels, AUTHORS_TRAINING, 40, agrees_with_cpu(model))
 
 
-def generation() -> Row:
-    model = stirred_model().cuda()
-    tensors, mask = ellipsoid_brain(HCP_SHAPE, HCP_BRAIN_SHARE, "cuda")
-    ours = timed(lambda: generate(model, tensors, mask, AFFINE), 3)
-    work = "Generation with uncertainty, HCP size"
-    return beside_authors(work, ours, mask.numel(), AUTHORS_GENERATION, 100, agrees_with_cpu(model))
+def generation(what: str, fibres: bool) -> Row:
+    model, scan = stirred_model().cuda(), ellipsoid_brain(HCP_SHAPE, HCP_BRAIN_SHARE, "cuda")
+    ours = timed(lambda: generate(model, scan, fibres=fibres), 3)
+    work, voxels = f"Generation at HCP size: {what}", scan.mask.numel()
+    return beside_authors(work, ours, voxels, AUTHORS_GENERATION, 100, agrees_with_cpu(model))
 
 
 def permutations(checked: int = 300) -> Row:

@@ -1,11 +1,12 @@
 """A pretended CUDA device, which computes on the CPU and refuses what a real one refuses.
 
 It catches tensors and generators on the wrong device, and takes the code's GPU branches. It says
-nothing of a real card's kernels, rounding or memory.
+nothing of a real card's kernels, streams, graphs, rounding or memory.
 """
 
 import re
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -21,6 +22,9 @@ def pretended_gpu():
     with (
         patch("torch.Generator", _Generator),
         patch("torch.cuda.is_bf16_supported", lambda **_: False),
+        patch("bids_odfglow.flow.training.CapturedStep", lambda function, _: function),
+        patch("bids_odfglow.flow.training.beside_the_card", nullcontext),
+        patch("bids_odfglow.flow.training.ThreadPoolExecutor", _ThisThread),
         _Mode(),
     ):
         yield CUDA
@@ -31,6 +35,22 @@ class _Generator(torch.Generator):
         generator = super().__new__(cls)
         generator.on_gpu = _names_gpu(device)
         return generator
+
+    @property
+    def device(self):
+        return CUDA if self.on_gpu else torch.device("cpu")
+
+
+class _ThisThread:
+    """In place of a pool, in whose threads nothing would be pretended."""
+
+    def __init__(self, _):
+        pass
+
+    def submit(self, function, *args):
+        future = Future()
+        future.set_result(function(*args))
+        return future
 
 
 class _Mode(TorchFunctionMode):

@@ -13,7 +13,9 @@ from tests.gpu_stand_in import pretended_gpu
 
 def test_the_gpu_rows_run_and_agree_with_the_cpu(monkeypatch):
     small = {"HCP_SHAPE": (20, 20, 20), "TRAINING_SHAPE": (12, 12, 12), "VOXELS": 300}
-    for name, value in (small | {"LARGE_BATCH": Schedule(patches=1, patch_size=8)}).items():
+    for name, value in (
+        small | {"BATCH": Schedule(patches=2, patch_size=6), "TRAINING_STEPS": 2}
+    ).items():
         monkeypatch.setattr(gpu, name, value)
     for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
@@ -24,7 +26,7 @@ def test_the_gpu_rows_run_and_agree_with_the_cpu(monkeypatch):
 
 
 def test_the_gpu_rows_need_only_torch_numpy_and_scipy():
-    listing = "import sys, torch, numpy, scipy.special, scipy.ndimage{}; print(*sys.modules)"
+    listing = "import sys, torch, numpy, scipy.ndimage, scipy.spatial{}; print(*sys.modules)"
     base, loaded = (
         subprocess.check_output(
             [sys.executable, "-c", listing.format(more)], cwd=Path(__file__).parents[1], text=True

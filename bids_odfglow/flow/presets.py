@@ -92,6 +92,8 @@ class Schedule:
 
 
 DEFAULT_ARCHITECTURE = Architecture(signal=True, fibres=True, bridge_blocks=5, bridge_width=160)
+GPU_PATCHES = 32
+"""A batch that fills a card."""
 FINE_TUNING = Schedule(steps=200, learning_rate=7e-4)
 PAPER_ARCHITECTURE = Architecture(
     levels=3,

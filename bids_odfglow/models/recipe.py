@@ -18,7 +18,7 @@ from bids_odfglow.flow.inputs import TrainingScan
 from bids_odfglow.flow.learning import VALIDATION_SCANS, Learner
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.pairs import MeasuredScan
-from bids_odfglow.flow.presets import FINE_TUNING, PAPER_SCHEDULE, PRESETS, Schedule
+from bids_odfglow.flow.presets import FINE_TUNING, GPU_PATCHES, PAPER_SCHEDULE, PRESETS, Schedule
 from bids_odfglow.io.formats.models import ModelCard, load_model, model_name, read_card
 from bids_odfglow.settings import ModelInputKind, Preset, ReferenceVolumes
 
@@ -29,7 +29,6 @@ _PATCHES_A_DRAW = 40
 """A further short scan is worth its fits only if about so many patches will be cut from it."""
 _VOXELS_FOR_MORE_STEPS = 200_000
 _MOST_STEPS = 20_000
-_GPU_PATCHES = 32
 _GRID_PER_BRAIN = 3
 _EXAMPLE_VALUES, _VALIDATION_VALUES, _READING_VALUES = 125, 260, 600
 """For each brain voxel."""
@@ -128,7 +127,7 @@ def _schedule(model: OdfGlow, recipe: Recipe, voxels: int, scans: int) -> Schedu
     if model.architecture.resize:
         base = PAPER_SCHEDULE
     elif model.radius_factor.is_cuda:
-        base = replace(base, patches=_GPU_PATCHES)
+        base = replace(base, patches=GPU_PATCHES)
     growth = max(1.0, math.sqrt(voxels / _VOXELS_FOR_MORE_STEPS))
     return replace(
         base,

@@ -91,7 +91,9 @@ class Schedule:
     seed: int = 0
 
 
-DEFAULT_ARCHITECTURE = Architecture(signal=True, fibres=True, bridge_blocks=5, bridge_width=160)
+DEFAULT_ARCHITECTURE = Architecture(
+    signal=True, fibres=True, bridge_width=112, bridge_neighbour_width=28
+)
 GPU_PATCHES = 32
 """A batch that fills a card."""
 FINE_TUNING = Schedule(steps=200, learning_rate=7e-4)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ _VALIDATIONS = 10
 _VALIDATION_BATCHES = 6
 _WARM_UP_SHARE = 0.05
 _LOADED_AHEAD = 1
+_ADAM = partial(torch.optim.AdamW, betas=(0.9, 0.99), fused=True)
 _TRAINING, _VALIDATION, _STANDARDIZING = range(3)
 
 
@@ -55,6 +57,7 @@ class Trainer:
         training: Examples,
         validation: Sequence[Example],
         schedule: Schedule,
+        optimizer: Callable[..., torch.optim.Optimizer] = _ADAM,
     ) -> None:
         self.model, self.training, self.schedule = model, training, schedule
         self.device = next(model.parameters()).device
@@ -62,9 +65,7 @@ class Trainer:
             {"params": [p for p in model.parameters() if p.ndim > 1]},
             {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(
-            groups, betas=(0.9, 0.99), weight_decay=schedule.weight_decay, fused=True
-        )
+        self.optimizer = optimizer(groups, weight_decay=schedule.weight_decay)
         self.step = 0
         self.history: list[Progress] = []
         self._best: dict[str, Tensor] = {}

@@ -7,9 +7,11 @@ Brains and scans are simulated on the training device, as they are needed.
 
 import argparse
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
+from pytorch_optimizer import SOAP
 
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.flow.examples import Example
@@ -20,6 +22,8 @@ from bids_odfglow.flow.training import Trainer
 from bids_odfglow.io.formats.models import ModelCard, save_model
 from workflows.pretraining.scans import Window, draw_scan, draw_window
 
+OPTIMIZER = partial(SOAP, betas=(0.9, 0.99), precondition_frequency=20)
+"""Adam in Shampoo's eigenbasis (Vyas et al. 2024), which needs far fewer steps here."""
 HELD_OUT_SEEDS = 10**6
 """Validation and calibration use the seeds from here on."""
 
@@ -59,7 +63,9 @@ def pretrain(
     seeds = range(HELD_OUT_SEEDS, HELD_OUT_SEEDS + held_out)
     unseen = [draw_scan(draw_window(seed, size, device), seed) for seed in seeds]
     validation = [model.example(scan.short, scan.odfs, scan.fods) for scan in unseen]
-    trainer = Trainer(model, Simulation(model, scans, brains, size), validation, schedule)
+    trainer = Trainer(
+        model, Simulation(model, scans, brains, size), validation, schedule, OPTIMIZER
+    )
     trainer.standardize()
     trainer.run("Pretraining")
     made = [(generate(model, scan.short), scan) for scan in unseen]

@@ -3,12 +3,13 @@
 A field's name is its flag and its key in a settings file. This module imports nothing heavy.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from bids_odfglow.errors import SettingsError
 
@@ -61,6 +62,9 @@ class Study:
     random_seed: int = 0
     sloppy: bool = False
 
+    per_participant: tuple[tuple[str, str, Any], ...] = ()
+    """A label, one of `PERSONAL_FIELDS`, and the value that holds for that participant alone."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Study):
@@ -88,9 +92,22 @@ class Settings(Study):
 
     reports_only: bool = False
     dry_run: bool = False
+    print_plan: bool = False
     write_graph: bool = False
     stop_on_first_crash: bool = False
     verbose: int = 0
+
+    @property
+    def work(self) -> Path:
+        """A folder of our own, so that cleaning it touches nothing of the user's."""
+        if self.work_dir is None:
+            return self.output_dir / "work" / "odfglow"
+        return self.work_dir / f"odfglow-{hashlib.sha256(bytes(self.output_dir)).hexdigest()[:8]}"
+
+    def of(self, participant: str) -> Self:
+        """The settings that hold for one participant."""
+        own = {name: value for label, name, value in self.per_participant if label == participant}
+        return replace(self, **own, per_participant=())
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -118,6 +135,11 @@ class Settings(Study):
 STUDY_FIELDS = tuple(field.name for field in fields(Study))
 GROUP_FIELDS = STUDY_FIELDS[STUDY_FIELDS.index("group_by") : STUDY_FIELDS.index("random_seed")]
 """Those that concern one group test alone."""
+PERSONAL_FIELDS = (
+    *("bids_filter_file", "b0_threshold", "masks", "trust_gradients", "correction"),
+    *("dti_directions", "reference_volumes", "model", "samples", "temperature", "random_seed"),
+)
+"""Those in which a participant may differ from the study."""
 MODEL_NAMES = ("auto", "pretrained", "none")
 ALIASES = {"n_cpus": "nprocs", "mem": "mem_mb"}
 

@@ -21,24 +21,25 @@ def run(arguments: dict[str, Any], argv: Sequence[str]) -> int:
     from bids_odfglow.cli.choices import remember, resolve_settings
     from bids_odfglow.cli.provenance import recording
     from bids_odfglow.pipeline.checks import check
-    from bids_odfglow.pipeline.run import run_level
+    from bids_odfglow.pipeline.run import run_level, taking_turn
 
     settings = resolve_settings(arguments)
     log.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
     logging.getLogger("nipype").handlers = [logging.NullHandler()]
     checked = check(settings)
-    if settings.dry_run:
-        print(summary.describe_plan(settings, checked))
+    if settings.dry_run or settings.print_plan:
+        describe = summary.plan_records if settings.print_plan else summary.describe_plan
+        print(describe(settings, checked))
         return int(bool(checked.failures))
-    with recording(settings, checked, argv) as record:
+    with taking_turn(checked) as job, recording(settings, checked, argv) as record:
         if not settings.reports_only:
             remember(settings)
         log.info(summary.opening(settings, checked))
-        results = run_level(settings, checked)
+        results = run_level(checked, job)
         record(results)
         print(summary.closing(settings, checked, results))
         for line in summary.failure_lines(results.failures):
             log.error(line)
-        if results.unreported:
-            log.error("error: %s", results.unreported)
-    return int(bool(results.failures or results.unreported))
+        if results.error:
+            log.error("error: %s", results.error)
+    return int(bool(results.failures or results.error))

@@ -14,15 +14,12 @@ from pathlib import Path
 
 from bids_odfglow import __version__
 from bids_odfglow.cli.terminal import log
-from bids_odfglow.io.derivatives.jobs import job_in
+from bids_odfglow.io.derivatives.cache import files_in, hash_of
 from bids_odfglow.io.derivatives.names import sidecar_of
-from bids_odfglow.io.derivatives.receipts import files_in, remembered_hash
 from bids_odfglow.io.files import explain, write_json
 from bids_odfglow.io.formats.settings_files import write_settings
-from bids_odfglow.pipeline.checks import Checked
+from bids_odfglow.pipeline.checks import Checked, named_model
 from bids_odfglow.pipeline.levels import Results
-from bids_odfglow.pipeline.run import work_folder
-from bids_odfglow.pipeline.workflows.train import named_model
 from bids_odfglow.settings import STUDY_FIELDS, Settings
 
 
@@ -40,6 +37,7 @@ def recording(
         "Seed": settings.random_seed,
         "Correction": checked.correction,
         "Resources": asdict(checked.resources),
+        "WorkFolder": str(settings.work),
         "Versions": _versions(),
     }
 
@@ -47,18 +45,17 @@ def recording(
         ending = {
             "Finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "InputSHA256": {
-                str(path): remembered_hash(settings.output_dir, path)
+                str(path): hash_of(settings.output_dir, path)
                 for path in sorted(_inputs(settings, checked, results))
             },
             "Failures": [asdict(each) for each in results.failures],
         }
         write_json(folder / "provenance.json", provenance | ending)
 
-    with job_in(settings.output_dir, work_folder(settings)):
-        write_settings(folder / "settings.toml", vars(settings), STUDY_FIELDS)
-        write_json(folder / "provenance.json", provenance)
-        with _logging_to(folder / "log.txt"):
-            yield record
+    write_settings(folder / "settings.toml", vars(settings), STUDY_FIELDS)
+    write_json(folder / "provenance.json", provenance)
+    with _logging_to(folder / "log.txt"):
+        yield record
 
 
 def _inputs(settings: Settings, checked: Checked, results: Results) -> set[Path]:

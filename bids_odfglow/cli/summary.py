@@ -8,15 +8,17 @@ from pathlib import Path
 from statistics import fmean
 
 from bids_odfglow.cli.choices import planned_settings, remembered_file
+from bids_odfglow.cli.terminal import log
 from bids_odfglow.diffusion.short_scan import describe_protocol
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
-from bids_odfglow.pipeline.remaining import next_stages
+from bids_odfglow.pipeline.outdated import departed
+from bids_odfglow.pipeline.run import next_stages
 from bids_odfglow.records.scans import Accuracy, Failure, Identity
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.participant.evaluate import METHODS
 
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_PLACES = 3, 10
 _IOU_COLUMNS = ("measure", "iou", "iou_chance", "iou_pfwe", "iou_ptfce")
 
 
@@ -38,13 +40,10 @@ def opening(settings: Settings, checked: Checked) -> str:
 
 
 def describe_plan(settings: Settings, checked: Checked) -> str:
-    plan, stages = checked.plan, next_stages(settings, checked)
+    plan, stages = checked.plan, next_stages(checked)
     rows = [["scan", "runs", "volumes", "kind", "model", "next"]]
     for planned in plan.chosen:
-        model = "pretrained" if settings.model == "auto" else Path(settings.model).name
-        if plan.cross_fitting:
-            fold = plan.folds[planned.name.participant]
-            model = "none (trained on)" if fold is None else f"fold-{fold}"
+        model = _model_of(checked, planned.name.participant)
         kind = "long" if planned.is_long else "short"
         volumes = f"{planned.table.b0.sum()} b0, {describe_protocol(planned.table)}"
         runs = str(len(planned.scan.runs))
@@ -69,6 +68,28 @@ def describe_plan(settings: Settings, checked: Checked) -> str:
     return "\n".join(lines)
 
 
+def plan_records(settings: Settings, checked: Checked) -> str:
+    """Lines of `scan NAME LABEL MODEL STAGE`, then of `setting TOML`, separated by tabs."""
+    for line in (opening(settings, checked), *failure_lines(checked.failures)):
+        log.info(line)
+    scans = (
+        ("scan", str(name), name.participant, _model_of(checked, name.participant), stage)
+        for name, stage in next_stages(checked).items()
+    )
+    stated = (("setting", line) for line in planned_settings(settings).splitlines())
+    return "\n".join(map("\t".join, (*scans, *stated)))
+
+
+def _model_of(checked: Checked, label: str) -> str:
+    model = checked.plan.settings.of(label).model
+    if model != "auto":
+        return Path(model).name
+    if not checked.plan.cross_fitting:
+        return "pretrained"
+    fold = checked.plan.folds[label]
+    return "none (trained on)" if fold is None else f"fold-{fold}"
+
+
 def closing(settings: Settings, checked: Checked, results: Results) -> str:
     notes = [
         *((str(name), note) for name, fits in results.fits.items() for note in fits.scan.notes),
@@ -80,6 +101,7 @@ def closing(settings: Settings, checked: Checked, results: Results) -> str:
         _accuracy(results.accuracies),
         _identity(results.identity),
         _group(results),
+        "\n".join(_outdated(settings, checked, results)),
         "\n".join(_whereabouts(settings, checked, results)),
     ]
     return "\n" + "\n\n".join(filter(None, paragraphs))
@@ -136,6 +158,19 @@ def _group(results: Results) -> str:
     return text
 
 
+def _outdated(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
+    places = defaultdict(list)
+    for place, reasons in results.outdated.items():
+        places[_some(reasons)].append(place)
+    for reasons, found in places.items():
+        yield f"Outdated, as {reasons}: {_some(found, _MOST_PLACES)}"
+    if labels := departed(checked.plan):
+        out, names = settings.output_dir, [f"sub-{x}{end}" for x in labels for end in ("", ".html")]
+        outputs = ", ".join(name for name in names if (out / name).exists())
+        yield f"No longer in the dataset, but still in {out}: {outputs}"
+        yield f"To remove every trace: {shlex.join(['odfglow', 'remove', str(out), *labels])}"
+
+
 def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
     out = settings.output_dir
     command = shlex.join(["bids-odfglow", str(settings.bids_dir), str(out)])
@@ -146,8 +181,6 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
         return
     fitted = _count(len(results.fits), "scan")
     yield f"Fitted {fitted} and generated {len(results.generated)}: {out}"
-    if results.outdated_test:
-        yield "group.html and the p-maps are of earlier results; run the group level again."
     if results.group:
         yield f"P-maps and tables: {results.group.folder}"
     elif settings.level == "train" and results.models:
@@ -170,9 +203,9 @@ def _notes(notes: Iterable[tuple[str, str]]) -> list[str]:
     return [f"Note on {_some(names)}: {note}" for note, names in concerned.items()]
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(names[:_MOST_NAMED]) + more
+def _some(names: Sequence[str], most: int = _MOST_NAMED) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def _count(number: int, noun: str) -> str:

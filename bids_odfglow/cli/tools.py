@@ -1,4 +1,4 @@
-"""`odfglow`: the demo, the simulator, and generation from a single file."""
+"""`odfglow`: the demo, the simulator, generation from one file, and removing participants."""
 
 import argparse
 import sys
@@ -36,6 +36,7 @@ def _build_parser() -> Parser:
         ),
         ("simulate", _simulate, _add_cohort, "write a BIDS cohort with known truth"),
         ("generate", _generate, _add_generation, "turn one tensor image into ODFs, without BIDS"),
+        ("remove", _remove, _add_removal, "remove every trace of participants from OUT"),
     ):
         each = commands.add_parser(
             name, help=text, description=text, argument_default=argparse.SUPPRESS
@@ -79,6 +80,25 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("uncertainty", "also write the 90%% radius here", type=Path, metavar="FILE")
     add("trust_gradients", "go on even if the fibres look flipped")
     add("device", "where to generate", choices=get_args(Device))
+
+
+def _add_removal(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", type=Path, help="an output folder of bids-odfglow")
+    parser.add_argument("labels", metavar="LABEL", nargs="+", help="whom to remove")
+
+
+def _remove(out: Path, labels: list[str]) -> int:
+    from bids_odfglow.io.derivatives.removal import remove_participants
+
+    labels = [label.strip().removeprefix("sub-") for label in labels]
+    remaining = remove_participants(out.resolve(), labels)
+    print(
+        f"Removed {', '.join(f'sub-{x}' for x in labels)}, and the models, tests and tables that "
+        "rested on them. Take them out of the dataset too, then run the levels again."
+    )
+    for path in remaining:
+        log.error("error: %s still names them; it is not ours to delete", path)
+    return int(bool(remaining))
 
 
 def _simulate(directory: Path, **options: Any) -> int:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -17,6 +17,7 @@ writer = ContextVar("writer", default="")
 """The job that is writing. Partial files bear its name, so that a dead job's can be told apart."""
 
 _PROBE_BYTES = 2**20
+_place = ContextVar[Callable[[Path, Path], object]]("place", default=Path.replace)
 
 
 @contextmanager
@@ -26,13 +27,32 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{PARTIAL}-{writer.get()}-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
-        partial.replace(path)
+        _place.get()(partial, path)
     except Exception as error:
         if full := error if is_disk_full(error) else _refusal_to_grow(partial):
             raise OSError(full.args[0], full.args[1], str(path)) from error
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding_back(is_held: Callable[[Path], bool]) -> Iterator[dict[Path, Path]]:
+    """Files that are written in the block stay hidden, for the caller to put in place together."""
+    held: dict[Path, Path] = {}
+
+    def place(partial: Path, path: Path) -> None:
+        if is_held(path):
+            path = held.setdefault(path, partial.with_name(f"{partial.name}.whole"))
+        partial.replace(path)
+
+    before = _place.set(place)
+    try:
+        yield held
+    finally:
+        _place.reset(before)
+        for hidden in held.values():
+            hidden.unlink(missing_ok=True)
 
 
 def check_writable(folder: Path) -> None:

@@ -22,6 +22,7 @@ from bids_odfglow.diffusion.series import Series
 from bids_odfglow.errors import DataError, SettingsError
 from bids_odfglow.io.formats.gradients import write_table
 from bids_odfglow.io.formats.images import read_header, read_volumes, write_image
+from bids_odfglow.io.gpus import occupying, showing_only
 
 # Relative to the scratch folder, whose path FSL must never see: it may hold spaces.
 DWI, BVAL, BVEC, MASK, B0S = "dwi.nii.gz", "dwi.bval", "dwi.bvec", "mask.nii.gz", "b0s.nii.gz"
@@ -61,12 +62,12 @@ def correct_with_fsl(
     found = find_fsl(cuda=device.type == "cuda")
     if found is None:
         raise SettingsError("FSL's eddy and topup are not on this node's PATH or in its FSLDIR")
-    layout = FslLayout(runs, reverse, device)
+    layout = FslLayout(runs, reverse, torch.device("cpu"))
     write_inputs(layout, scratch)
     with chdir(scratch):
         if layout.has_field:
             _run(_topup(layout), found.topup, torch.get_num_threads())
-        notes = _run_eddy(layout, found)
+        notes = _run_eddy(layout, found, device)
     corrected = _read_results(layout, scratch)
     for image in scratch.glob("*.nii.gz"):
         image.unlink()
@@ -103,12 +104,15 @@ def _read_results(layout: FslLayout, folder: Path) -> Corrected:
     return layout.corrected(read_volumes(image), *tables)
 
 
-def _run_eddy(layout: FslLayout, found: Fsl) -> list[str]:
+def _run_eddy(layout: FslLayout, found: Fsl, device: torch.device) -> list[str]:
     """Run the CUDA build or, failing that, the CPU's. Returns notes for the user."""
     notes = []
     if found.eddy_cuda:
         try:
-            _run(_eddy(layout), found.eddy_cuda, 1)
+            with occupying(device) as card:
+                eddy = _eddy(layout)
+                eddy.inputs.environ.update(showing_only(card))
+                _run(eddy, found.eddy_cuda, 1)
             return []
         except DataError as error:
             # Commonly, the build does not match the node's CUDA libraries.

@@ -4,35 +4,42 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bids_odfglow.errors import InputError, SettingsError
+from bids_odfglow.io.derivatives.upgrade import upgrade_cache
 from bids_odfglow.io.files import check_writable
-from bids_odfglow.io.formats.models import load_model
+from bids_odfglow.io.formats.models import PRETRAINED, load_model
 from bids_odfglow.io.fsl import find_fsl
 from bids_odfglow.io.text import read_json
-from bids_odfglow.pipeline.engine.batch import check_batch
-from bids_odfglow.pipeline.engine.plugin import read_plugin
+from bids_odfglow.pipeline.engine.plugins import read_plugin
 from bids_odfglow.pipeline.engine.resources import Resources
+from bids_odfglow.pipeline.outdated import check_same_dataset
 from bids_odfglow.pipeline.plan import Plan
-from bids_odfglow.pipeline.workflows.train import named_model, training_recipe
-from bids_odfglow.records.scans import Failure
+from bids_odfglow.records.scans import CorrectionMethod, Failure
 from bids_odfglow.settings import Settings
+from bids_odfglow.steps.model.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Checked:
     plan: Plan
     resources: Resources
-    correction: str
-    """What `auto` and the input type come to: fsl, builtin or none."""
+    corrections: dict[str, CorrectionMethod]
+    """What each --correction that is in use comes to."""
     failures: tuple[Failure, ...]
     """Participants who are already known to fail. The others go on."""
+
+    @property
+    def correction(self) -> CorrectionMethod:
+        return self.corrections[self.plan.settings.correction]
 
 
 def check(settings: Settings) -> Checked:
     resources = Resources.of(settings)
-    correction = _correction(settings, resources)
+    variants = [settings, *map(settings.of, {label for label, *_ in settings.per_participant})]
+    by_correction = {each.correction: each for each in variants}
+    corrections = {str(name): _correction(x, resources) for name, x in by_correction.items()}
     _check_folders(settings)
-    check_batch(read_plugin(settings.use_plugin), settings.work_dir or settings.output_dir)
-    if model := named_model(settings):
+    read_plugin(settings.use_plugin).check(settings.work_dir or settings.output_dir)
+    for model in filter(None, set(map(named_model, variants))):
         load_model(model)
     training_recipe(settings)
     plan = Plan(settings)
@@ -51,10 +58,26 @@ def check(settings: Settings) -> Checked:
         check_design(settings, plan.table, [planned.name for planned in plan.chosen])
     if not (settings.skip_bids_validation or settings.reports_only):
         failures += plan.misnamed()
-    return Checked(plan, resources, correction, tuple(failures))
+    upgrade_cache(settings.output_dir)
+    check_same_dataset(plan)
+    return Checked(plan, resources, corrections, tuple(failures))
 
 
-def _correction(settings: Settings, resources: Resources) -> str:
+def named_model(settings: Settings) -> Path | None:
+    """The file that --model names. `auto` gives the pretrained one."""
+    if settings.model == "none":
+        return None
+    return PRETRAINED if settings.model in ("auto", "pretrained") else Path(settings.model)
+
+
+def training_recipe(settings: Settings) -> Recipe:
+    """At the train level, --model names the starting point."""
+    from_nothing = (settings.model, settings.preset) == ("auto", "paper")
+    start, volumes = None if from_nothing else named_model(settings), settings.reference_volumes
+    return Recipe(settings.preset, start, settings.train_steps, volumes, settings.random_seed)
+
+
+def _correction(settings: Settings, resources: Resources) -> CorrectionMethod:
     if settings.input_type != "bids":
         if settings.correction in ("fsl", "builtin"):
             raise SettingsError(f"{settings.input_type} scans are corrected; omit --correction")

@@ -1,99 +1,145 @@
-"""The group level: choose the cohort, bring it into one space, and test every measure."""
+"""One group test: choose the cohort, bring it into one space, test it, and publish the whole."""
 
+import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import pandas as pd
 
 from bids_odfglow.errors import OdfGlowError
+from bids_odfglow.io.derivatives.cache import Entry, entries, key_of, map_paths
 from bids_odfglow.io.derivatives.group import group_folder
+from bids_odfglow.io.derivatives.outdated import LABELS
 from bids_odfglow.io.files import replacing
-from bids_odfglow.pipeline.cohort import choose_cohort, write_cohort
-from bids_odfglow.pipeline.engine.runner import Runner
-from bids_odfglow.pipeline.workflows.group import (
-    COLUMN_INPUTS,
-    column_receipt,
-    init_group_wf,
-    withdraw_stale,
-)
+from bids_odfglow.io.formats.images import read_header, read_mask
+from bids_odfglow.pipeline.cohort import Cohort, choose_cohort, write_cohort
+from bids_odfglow.pipeline.engine.graph import given
+from bids_odfglow.pipeline.engine.runner import Endings, Runner
+from bids_odfglow.pipeline.outdated import labels_of
+from bids_odfglow.pipeline.workflows.group import init_template_wf, init_test_wf
 from bids_odfglow.records.group import GroupMeans, GroupResult, OverlapTables, Tested
 from bids_odfglow.records.scans import Failure, Fits, Generated
-from bids_odfglow.records.template import CommonSpace, Coverage, Registered, Template
-
-_Record = TypeVar("_Record", Template, Coverage, Registered)
+from bids_odfglow.records.template import CommonSpace
+from bids_odfglow.steps.group.split_half import Halves
 
 
 def run_group(
     runner: Runner,
-    participants: pd.DataFrame,
+    table: pd.DataFrame,
     fits: Sequence[Fits],
     generated: Sequence[Generated] = (),
     failures: Sequence[Failure] = (),
-) -> GroupResult:
+) -> tuple[GroupResult, CommonSpace]:
     """Test the finished participants. Whoever fails here is left out, and the rest go on.
 
     `failures` are those of earlier levels, which the cohort's table gives as reasons.
     """
-    settings, context, failed = runner.settings, runner.context, list[Failure]()
+    settings, out, failed = runner.settings, runner.settings.output_dir, list[Failure]()
     while True:
-        cohort = choose_cohort(settings, participants, fits, generated, (*failures, *failed))
-        workflow = init_group_wf(settings, context, cohort, f"group_wf{len(failed) or ''}")
-        withdraw_stale(settings, context, cohort, workflow)
-        with cohort.staged(context.work):
-            outcome = runner.run(workflow, "Comparing groups")
-        if not outcome.failures:
+        cohort = choose_cohort(settings, table, fits, generated, (*failures, *failed))
+        moved = _register(runner, cohort)
+        if not moved.failures:
             break
-        if len({failure.participant for failure in outcome.failures}) == len(cohort.fits):
-            raise OdfGlowError(outcome.failures[0].reason)
-        failed += outcome.failures
+        if len({failure.participant for failure in moved.failures}) == len(cohort.fits):
+            raise OdfGlowError(moved.failures[0].reason)
+        failed += moved.failures
+    scans = {str(each.scan.name) for each in cohort.fits}
+    for warps in (x for x in entries(out, "sub-*/register_scan") if x.owner not in scans):
+        warps.remove()
 
-    folder, [space] = group_folder(context.out, settings.group_by), outcome.of(CommonSpace)
-    tested = sorted(outcome.of(Tested), key=lambda each: cohort.measures.index(each.measure))
-    tables = next(iter(outcome.of(OverlapTables)), None)
-    space = _kept_space(space, context.out / "group", folder)
-    mask = _keep(space.coverage.mask, folder / "desc-analysis_mask.nii.gz")
-    background = _keep(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz")
-    table = write_cohort(cohort, folder)
-    grounds = table, mask, background, space.template, space.coverage, space.registered
-    column_receipt(settings, context, COLUMN_INPUTS).sign({}, grounds, None)
+    (space,), folder = moved.of(CommonSpace), group_folder(out, settings.group_by)
+    draft = _test(
+        runner, cohort, space, moved.of(Halves), settings.work / "group" / "tests" / folder.name
+    )
+    draft = replace(draft, failures=tuple(failed))
+    owner, key = f"group-{folder.name}", key_of(out, draft, (cohort.fits, cohort.generated))
+    result = Entry(out, owner, "results").load_or_store(
+        key, GroupResult, lambda: _publish(draft, folder)
+    )
+    everyone = [
+        *(x.scan.name.participant for x in cohort.fits),
+        *(x.participant for x in cohort.excluded),
+    ]
+    Entry(out, owner, LABELS).note(labels_of(settings, table, everyone))
+    return result, space
+
+
+def grid_voxels(fits: Iterable[Fits]) -> int:
+    return max((math.prod(read_header(each.scan.mask).shape) for each in fits), default=0)
+
+
+def _register(runner: Runner, cohort: Cohort) -> Endings:
+    settings = runner.settings
+    workflow = init_template_wf(
+        settings.output_dir,
+        len(cohort.fits),
+        smooth_fwhm=settings.smooth_fwhm,
+        sloppy=settings.sloppy,
+        split_half=cohort.split_half,
+        voxels=grid_voxels(cohort.fits),
+        **runner.means,
+    )
+    given(workflow, fits=cohort.fits, generated=cohort.generated or [None] * len(cohort.fits))
+    return runner.run("registration_wf", "Registering", [workflow])
+
+
+def _test(
+    runner: Runner, cohort: Cohort, space: CommonSpace, halves: Sequence[Halves], folder: Path
+) -> GroupResult:
+    """The results, in the work folder, so that a test that stops leaves the last one whole."""
+    settings, by_name = runner.settings, {each.name: each for each in halves}
+    workflow = init_test_wf(
+        settings.output_dir,
+        folder,
+        cohort.measures,
+        seed=settings.random_seed,
+        atlas=settings.atlas,
+        diffusion_time=settings.diffusion_time if settings.group_mean == "diffusion" else None,
+        split_half=cohort.split_half,
+        scans=len(cohort.fits),
+        mask_voxels=int(read_mask(cohort.fits[0].scan.mask).sum()),
+        **runner.means,
+    )
+    ordered = [by_name[each.scan.name] for each in cohort.fits if halves]
+    given(workflow, space=space, contrast=cohort.contrast, halves=ordered)
+    with cohort.staged(settings.work):
+        endings = runner.run("group_wf", "Comparing groups", [workflow])
+    tested = sorted(endings.of(Tested), key=lambda each: cohort.measures.index(each.measure))
+    tables = next(iter(endings.of(OverlapTables)), None)
+    notes = [*cohort.notes, *space.template.notes, *space.coverage.notes]
+    if counts := [f"{each.left_out} for {each.measure}" for each in tested if each.left_out]:
+        notes.append(f"Voxels left out as constant or not finite: {', '.join(counts)}.")
     return GroupResult(
         folder=folder,
         contrast=cohort.contrast,
         excluded=cohort.excluded,
-        cohort=table,
-        space=space,
-        mask=mask,
-        tested=tuple(tested),
-        means=tuple(outcome.of(GroupMeans)),
+        cohort=write_cohort(cohort, folder),
+        space=replace(space, normalized=()),
+        mask=_link(space.coverage.mask, folder / "desc-analysis_mask.nii.gz"),
+        tested=tuple(replace(each, findings=None) for each in tested),
+        means=tuple(endings.of(GroupMeans)),
         iou=tables.iou if tables else None,
         iou_curve=tables.curve if tables else None,
-        notes=(*cohort.notes, *space.template.notes, *space.coverage.notes, *_unusable(tested)),
-        failures=tuple(failed),
+        notes=tuple(notes),
+        failures=(),
+        background=_link(space.coverage.mean_fa, folder / "desc-mean_param-fa_dwimap.nii.gz"),
     )
 
 
-def _kept_space(space: CommonSpace, shared: Path, folder: Path) -> CommonSpace:
-    """The column's own template and warps, which the next column's cohort cannot replace."""
+def _publish(draft: GroupResult, folder: Path) -> GroupResult:
+    """The column keeps its own template and warps, which the next column's cohort may replace."""
 
-    def kept(record: _Record) -> _Record:
-        files = {name: path for name, path in vars(record).items() if isinstance(path, Path)}
-        moved: dict[str, Any] = {
-            name: _keep(path, folder / path.relative_to(shared)) for name, path in files.items()
-        }
-        return replace(record, **moved)
+    def place(path: Path) -> Path:
+        origin = draft.folder if path.is_relative_to(draft.folder) else folder.parent
+        return folder if path == draft.folder else _link(path, folder / path.relative_to(origin))
 
-    return replace(
-        space,
-        template=kept(space.template),
-        coverage=kept(space.coverage),
-        registered=tuple(map(kept, space.registered)),
-    )
+    result: GroupResult = map_paths(draft, place)
+    return result
 
 
-def _keep(source: Path, target: Path) -> Path:
+def _link(source: Path, target: Path) -> Path:
     """Files are replaced and never rewritten, so a hard link is a copy that takes no room."""
     if target.exists() and target.samefile(source):
         return target
@@ -103,8 +149,3 @@ def _keep(source: Path, target: Path) -> Path:
         except OSError:
             shutil.copyfile(source, partial)
     return target
-
-
-def _unusable(tested: Sequence[Tested]) -> Iterator[str]:
-    if counts := [f"{each.left_out} for {each.measure}" for each in tested if each.left_out]:
-        yield f"Voxels left out as constant or not finite: {', '.join(counts)}."

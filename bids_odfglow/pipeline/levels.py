@@ -1,21 +1,29 @@
-"""The three levels. Each first computes whatever it needs and does not find."""
+"""The three levels: which stages each runs, and in which order.
+
+A stage is built from what the last one made, so that a participant who fails holds up nobody. A dry
+run takes the same path, with a runner that only looks results up.
+"""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bids_odfglow.io.derivatives.receipts import Receipt
-from bids_odfglow.pipeline.checks import Checked
-from bids_odfglow.pipeline.engine.runner import Outcome, Runner
+from nipype import Workflow
+
+from bids_odfglow.flow.learning import VALIDATION_SCANS
+from bids_odfglow.io.derivatives.cache import Entry, entries, key_of
+from bids_odfglow.io.derivatives.outdated import FAILURE
+from bids_odfglow.io.formats.tables import write_tsv
+from bids_odfglow.pipeline.checks import Checked, named_model, training_recipe
+from bids_odfglow.pipeline.engine.graph import given
+from bids_odfglow.pipeline.engine.runner import Endings, Runner
+from bids_odfglow.pipeline.finished import finished_fits
+from bids_odfglow.pipeline.group import grid_voxels, run_group
 from bids_odfglow.pipeline.plan import Planned
-from bids_odfglow.pipeline.workflows.baselines import (
-    BaselineFolds,
-    init_population_wf,
-    init_ridge_wf,
-)
-from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf, side_by_side
-from bids_odfglow.pipeline.workflows.train import init_train_wf, named_model, train_node
+from bids_odfglow.pipeline.workflows.group import init_identity_wf
+from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf
+from bids_odfglow.pipeline.workflows.train import init_population_wf, init_ridge_wf, init_train_wf
 from bids_odfglow.records.group import GroupResult
 from bids_odfglow.records.scans import (
     Accuracy,
@@ -27,7 +35,7 @@ from bids_odfglow.records.scans import (
     Trained,
 )
 from bids_odfglow.records.template import CommonSpace
-from bids_odfglow.steps import outdated
+from bids_odfglow.steps.model.baselines import POPULATION_SCANS, RIDGE_SCANS
 from bids_odfglow.steps.participant.evaluate import write_accuracy
 
 _log = logging.getLogger(__name__)
@@ -44,173 +52,267 @@ class Results:
     accuracies: list[Accuracy] = field(default_factory=list)
     waiting: list[ScanName] = field(default_factory=list)
     """Scans whose fold has no model yet."""
+    ungenerated: set[ScanName] = field(default_factory=set)
+    """Scans that have a model, and yet lack their ODFs or scores."""
     group: GroupResult | None = None
-    outdated_test: bool = False
-    """Whether OUT holds a group test of files that have changed since."""
     identity: Identity | None = None
     failures: list[Failure] = field(default_factory=list)
     reports: tuple[Path, ...] = ()
-    unreported: str = ""
-    """Why the group's page or the methods could not be written."""
+    error: str = ""
+    """Why a report is missing or outdated, although it was asked for."""
+    outdated: dict[str, list[str]] = field(default_factory=dict)
+    """The reasons, by page and folder."""
 
 
 class Levels:
     def __init__(self, checked: Checked, runner: Runner) -> None:
-        self.plan, self.correction, self.runner = checked.plan, checked.correction, runner
-        self.settings, self.context = runner.settings, runner.context
+        self.checked, self.plan, self.runner = checked, checked.plan, runner
+        self.settings, self.out = runner.settings, runner.settings.output_dir
         self.results = Results(failures=list(checked.failures))
 
     def participant(self) -> None:
-        """Fit and generate. A job for single participants never trains, as each task would."""
-        whole = not self.settings.participant_label
-        self._fit_and_generate(may_train=whole)
-        if whole:
-            self._compare_with_baselines()
+        self.fit_and_generate()
+        if not self.settings.participant_label:
+            self._score_ridge()
+            self._tabulate_accuracy()
 
     def train(self) -> None:
         plan, fold = self.plan, self.settings.fold
         if fold is not None:
-            self._settle_folds()
             scans = plan.training_scans(fold)
         elif self.settings.test_fraction is not None:
             scans = [planned for planned in plan.training_scans(0) if planned in plan.chosen]
         else:
             scans = [planned for planned in plan.chosen if planned.is_long]
         self._fit(scans)
-        self._train({fold: scans})
+        self._train({fold: self._fitted(scans)})
 
     def group(self) -> None:
-        from bids_odfglow.pipeline.group import run_group
-
-        self._fit_and_generate(may_train=True)
+        self.fit_and_generate()
         results = self.results
-        fits = self._fitted(self.plan.chosen)
-        if not fits:
+        if not (fits := self._fitted(self.plan.chosen)):
             return
-        self._compare_with_baselines()
-        results.group = run_group(
-            self.runner, self.plan.table, fits, results.generated, results.failures
-        )
-        results.failures += results.group.failures
-        self._compare_across_participants(results.group.space)
+        self._score_ridge()
+        try:
+            found = fits, results.generated, results.failures
+            results.group, space = run_group(self.runner, self.plan.table, *found)
+            results.failures += results.group.failures
+            self._compare_across_participants(space)
+        finally:
+            self._tabulate_accuracy()
 
-    def _fit_and_generate(self, may_train: bool) -> None:
-        plan, training = self.plan, dict[int | None, list[Planned]]()
-        if plan.cross_fitting and may_train:
-            self._settle_folds()
-            folds = {plan.folds[planned.name.participant] for planned in plan.chosen}
-            needed = sorted(fold for fold in folds if fold is not None)
-            training = {fold: plan.training_scans(fold) for fold in needed}
-        self._fit([*plan.chosen, *(planned for scans in training.values() for planned in scans)])
-        if chosen := self._fitted(plan.chosen):
-            self._train(training)
-            with outdated.dropping_summaries_on_change(self.context.out, self.results.fits):
-                self._generate(chosen)
-
-    def _generate(self, scans: Sequence[Fits]) -> None:
-        workflows = []
-        for fits in scans:
-            if choice := self._model_for(fits.scan.name):
-                workflows.append(init_generate_wf(self.settings, self.context, fits, *choice))
-            elif self.settings.model != "none":
-                outdated.withdraw_generated(self.context.out, fits.scan.name)
-        outcome = self._noted(self.runner.run(side_by_side("generate_wf", workflows), "Generating"))
-        self.results.generated = outcome.of(Generated)
-        seen = {each.fits.scan.name for each in self.results.generated if each.seen_in_training}
-        self.results.accuracies = [each for each in outcome.of(Accuracy) if each.name not in seen]
-
-    def _settle_folds(self) -> None:
-        self.plan.write_folds()
-        outdated.withdraw_other_folds(self.context.out, set(self.plan.folds.values()))
+    def fit_and_generate(self) -> None:
+        """A job for single participants never trains, as each task of an array would."""
+        plan, settings = self.plan, self.settings
+        crossed = (x.name.participant for x in plan.chosen if self._is_cross_fitted(x.name))
+        if settings.level == "participant" and settings.participant_label:
+            self._fit(plan.chosen)
+            # Folds are drawn from the whole dataset, which is slow where there is no need.
+            if entries(self.out, "study/train_fold_*"):
+                folds = {plan.folds[label] for label in crossed}
+                training = {x: self._last_training(x) for x in folds if x is not None}
+                models = self.runner.look_up(self._training_workflows(training), any_device=True)
+                self.results.models = models.of(Trained)
+        else:
+            folds = {plan.folds[label] for label in crossed}
+            scans = {fold: plan.training_scans(fold) for fold in folds if fold is not None}
+            self._fit([*plan.chosen, *(planned for each in scans.values() for planned in each)])
+            if self._fitted(plan.chosen):
+                self._train({fold: self._fitted(scans[fold]) for fold in sorted(scans)})
+        self._generate(self._fitted(plan.chosen))
 
     def _fit(self, scans: Iterable[Planned]) -> None:
-        failed, workflows = {failure.participant for failure in self.results.failures}, []
-        for planned in {planned.name: planned for planned in scans}.values():
-            if planned.name.participant in failed:
-                continue
-            draw = self.plan.draw(planned)
-            workflows.append(
-                init_fit_wf(self.settings, self.context, planned, draw, self.correction)
+        results, unique = self.results, {planned.name: planned for planned in scans}
+        failed = {failure.participant for failure in results.failures}
+        workflows = (
+            self._fit_workflow(x) for x in unique.values() if x.name.participant not in failed
+        )
+        # Only the participant level is asked to correct on its own device.
+        any_device = self.settings.level != "participant"
+        endings = self.runner.run("fit_wf", "Correcting and fitting", workflows, any_device)
+        results.fits = {fits.scan.name: fits for fits in self._noted(endings).of(Fits)}
+        failed = {failure.participant for failure in results.failures}
+        for label in {*failed, *(name.participant for name in unique)} if self.runner.job else ():
+            reason = f"sub-{label} failed in a later run" if label in failed else None
+            Entry(self.out, f"sub-{label}", FAILURE).note(reason)
+
+    def _fit_workflow(self, planned: Planned) -> Workflow:
+        own = self.settings.of(planned.name.participant)
+        workflow = init_fit_wf(
+            self.out,
+            correction=self.checked.corrections[own.correction],
+            b0_threshold=own.b0_threshold,
+            trust_gradients=own.trust_gradients,
+            reference_volumes=own.reference_volumes,
+            values=planned.values,
+            name=f"{planned.name}_wf",
+            **self.runner.means,
+        )
+        return given(workflow, scan=planned.scan, draw=self.plan.draw(planned))
+
+    def _train(self, training: dict[int | None, list[Fits]]) -> None:
+        # Models are trained on GPUs and used on CPUs, so only the train level asks for its device.
+        workflows, any_device = self._training_workflows(training), self.settings.level != "train"
+        self.results.models = self.runner.run("train_wf", "Training", workflows, any_device).of(
+            Trained
+        )
+        if not self.runner.job:
+            return
+        for fold in (fold for fold, fits in training.items() if not fits):
+            model = "a model" if fold is None else f"fold {fold}"
+            _log.warning("No long scan is left to train %s on.", model)
+        if training.keys() - {None}:
+            rows, table = self.plan.fold_rows(), self.out / "models" / "folds.tsv"
+            entry = Entry(self.out, "study", "folds")
+            entry.load_or_store(key_of(self.out, rows), Path, lambda: write_tsv(table, rows))
+            folds = set(map(str, self.plan.folds.values()))
+            for entry in entries(self.out, "study/train_fold_*") + entries(
+                self.out, "study/ridge_*"
+            ):
+                if entry.step.rpartition("_")[2] not in folds:
+                    entry.remove()
+
+    def _training_workflows(self, training: dict[int | None, list[Fits]]) -> Iterator[Workflow]:
+        settings = self.settings
+        alone = settings.level == "train" or settings.test_fraction is not None
+        threads = self.runner.resources.threads_among(1 if alone else settings.folds)
+        for fold, fits in ((fold, fits) for fold, fits in training.items() if fits):
+            workflow = init_train_wf(
+                self.out,
+                training_recipe(settings),
+                fold=fold,
+                scans=len(fits),
+                voxels=grid_voxels(fits[:VALIDATION_SCANS]),
+                name="model_wf" if fold is None else f"fold_{fold}_wf",
+                **self.runner.means | {"threads": threads},
             )
-        outcome = self.runner.run(side_by_side("fit_wf", workflows), "Correcting and fitting")
-        self.results.fits = {fits.scan.name: fits for fits in self._noted(outcome).of(Fits)}
-        with outdated.dropping_summaries_on_change(self.context.out, self.results.fits):
-            for name in self.results.fits:
-                outdated.withdraw_if_refitted(self.context.out, name)
+            yield given(workflow, training=fits)
 
-    def _train(self, scans: dict[int | None, list[Planned]]) -> None:
-        training = {fold: fits for fold, each in scans.items() if (fits := self._fitted(each))}
-        for fold in scans.keys() - training.keys():
-            _log.warning(
-                "No long scan is left to train %s on.",
-                "a model" if fold is None else f"fold {fold}",
-            )
-        workflow = init_train_wf(self.settings, self.context, training)
-        self.results.models = self.runner.run(workflow, "Training").of(Trained)
+    def _last_training(self, fold: int) -> list[Fits]:
+        """The fits as they now are, less anyone who had failed when the fold was trained."""
+        last: Trained | None = Entry(self.out, "study", f"train_fold_{fold}").result(Trained)
+        names = (x.name for x in self.plan.training_scans(fold) if last and x.name in last.scans)
+        return list(filter(None, (finished_fits(self.out, name) for name in names)))
 
-    def _model_for(self, name: ScanName) -> tuple[Path, int | None] | None:
-        if not self.plan.cross_fitting:
-            path = named_model(self.settings)
-            return None if path is None else (path, None)
-        if any((self.context.out / "models").glob("fold-*.safetensors")):
-            fold = self.plan.folds[name.participant]
-            if fold is None:
-                return None
-            known = next((model for model in self.results.models if model.fold == fold), None)
-            if model := known or self._recall_model(fold):
-                self.results.models += [] if known else [model]
-                return model.path, fold
-        self.results.waiting.append(name)
-        return None
-
-    def _recall_model(self, fold: int) -> Trained | None:
-        """A fold's model, if it was trained with these settings on the fits as they now are."""
-        out = self.context.out
-        last: Trained | None = Receipt(out, "study", f"train_fold_{fold}").last_result(Trained)
-        # Whoever failed before training is missing from the model, whatever OUT holds of them.
-        names = [x.name for x in self.plan.training_scans(fold) if last and x.name in last.scans]
-        training = [Receipt(out, str(name), "fit_scan").last_result(Fits) for name in names]
-        if not training or None in training:
-            return None
-        node = train_node(self.settings, self.context, training, fold)
-        return last if node.interface.recall() else None
-
-    def _compare_with_baselines(self) -> None:
+    def _generate(self, scans: Sequence[Fits]) -> None:
         results = self.results
-        workflow = init_ridge_wf(self.context, self._baseline_folds())
-        outcome = self.runner.run(workflow, "Fitting baselines")
-        results.accuracies += self._noted(outcome).of(Accuracy)
-        if results.accuracies:
-            write_accuracy(results.accuracies, self.context.out)
+        workflows = {x.scan.name: flow for x in scans if (flow := self._generate_workflow(x))}
+        entry_of = {x.scan.name: Entry(self.out, str(x.scan.name), "generate_scan") for x in scans}
+        # A group test may use another device's ODFs, but never those of two.
+        for any_device in (True, False) if self.settings.level == "group" else (False,):
+            endings = self.runner.run("generate_wf", "Generating", workflows.values(), any_device)
+            results.generated = endings.of(Generated)
+            devices = {entry_of[x.fits.scan.name].read().key.device for x in results.generated}
+            if len(devices - {None}) < 2:
+                break
+        seen = {each.fits.scan.name for each in results.generated if each.seen_in_training}
+        scores = self._noted(endings).of(Accuracy)
+        results.accuracies = [each for each in scores if each.name not in seen]
+        short = (each.fits.scan.name for each in results.generated if not each.fits.reference)
+        results.ungenerated = set(workflows).difference(short, (each.name for each in scores))
+        for name in entry_of.keys() - {*workflows, *results.waiting} if self.runner.job else ():
+            # With one split, those who are trained on have no ODFs to come.
+            if self._is_cross_fitted(name):
+                entry_of[name].remove()
+
+    def _generate_workflow(self, fits: Fits) -> Workflow | None:
+        name, fold = fits.scan.name, None
+        own = self.settings.of(name.participant)
+        model = named_model(own)
+        if self._is_cross_fitted(name):
+            is_known = self.results.models or entries(self.out, "study/train_fold_*")
+            if is_known and (fold := self.plan.folds[name.participant]) is None:
+                return None
+            model = next((each.path for each in self.results.models if each.fold == fold), None)
+            if model is None:
+                self.results.waiting.append(name)
+        if model is None:
+            return None
+        workflow = init_generate_wf(
+            self.out,
+            fold=fold,
+            evaluate=fits.reference is not None,
+            samples=own.samples,
+            temperature=own.temperature,
+            seed=own.random_seed,
+            voxels=grid_voxels([fits]),
+            name=f"{name}_wf",
+            **self.runner.means,
+        )
+        return given(workflow, fits=fits, model_file=model)
+
+    def _is_cross_fitted(self, name: ScanName) -> bool:
+        return self.plan.cross_fitting and self.settings.of(name.participant).model == "auto"
+
+    def _score_ridge(self) -> None:
+        workflows = (
+            given(
+                init_ridge_wf(
+                    self.out,
+                    fold,
+                    len(tested),
+                    voxels=grid_voxels(training[:1]),
+                    name=f"fold_{fold}_wf",
+                ),
+                training=training[:RIDGE_SCANS],
+                tested=tested,
+            )
+            for fold, training, tested in self._baseline_folds(self.results.fits)
+        )
+        endings = self.runner.run("ridge_wf", "Fitting baselines", workflows)
+        self.results.accuracies += self._noted(endings).of(Accuracy)
 
     def _compare_across_participants(self, space: CommonSpace) -> None:
         """The baseline and the check that need everyone in one space."""
-        results = self.results
-        workflow = init_population_wf(self.settings, self.context, space, self._baseline_folds())
-        outcome = self._noted(self.runner.run(workflow, "Comparing participants"))
-        results.identity = next(iter(outcome.of(Identity)), None)
-        results.accuracies += outcome.of(Accuracy)
-        if results.accuracies:
-            write_accuracy(results.accuracies, self.context.out)
+        results, warps, workflows = self.results, {x.name: x for x in space.registered}, []
+        for fold, training, tested in self._baseline_folds(warps):
+            workflow = init_population_wf(
+                self.out,
+                fold,
+                len(tested),
+                voxels=grid_voxels(training[:1]),
+                work=self.settings.work,
+                name=f"fold_{fold}_wf",
+            )
+            pairs = [(fits, warps[fits.scan.name]) for fits in training[:POPULATION_SCANS]]
+            given(workflow, template=space.template, training=pairs, tested=tested)
+            workflows.append(given(workflow, registered=[warps[x.scan.name] for x in tested]))
+        both = [x for x in space.normalized if {"reference", "generated"} <= x.points.keys()]
+        if len(both) > 1:
+            generated = [each for each in results.generated if each.fits.scan.name in warps]
+            workflow = init_identity_wf(self.out, seed=self.settings.random_seed)
+            workflows.append(given(workflow, normalized=both, generated=generated))
+        else:
+            Entry(self.out, "study", "measure_identity").remove()
+        endings = self._noted(self.runner.run("population_wf", "Comparing participants", workflows))
+        results.identity = next(iter(endings.of(Identity)), None)
+        results.accuracies += endings.of(Accuracy)
 
-    def _baseline_folds(self) -> BaselineFolds:
+    def _baseline_folds(
+        self, among: Iterable[ScanName]
+    ) -> Iterator[tuple[int, list[Fits], list[Fits]]]:
         """Each fold's training scans and scored scans, so that baselines learn as the flow does."""
-        scored = [
-            self.results.fits[name]
-            for name in dict.fromkeys(x.name for x in self.results.accuracies)
-        ]
-        folds: BaselineFolds = {}
-        for fits in scored:
-            if (fold := self.plan.folds[fits.scan.name.participant]) is not None:
-                if fold not in folds:
-                    folds[fold] = self._fitted(self.plan.training_scans(fold)), []
-                folds[fold][1].append(fits)
-        return {fold: pair for fold, pair in folds.items() if pair[0]}
+        usable, scored = set(among), {each.name for each in self.results.accuracies}
+        fold_of = {x: self.plan.folds[x.participant] for x in sorted(scored & usable, key=str)}
+        for fold in sorted({fold for fold in fold_of.values() if fold is not None}):
+            training = self._fitted([x for x in self.plan.training_scans(fold) if x.name in usable])
+            # By content, which is as good as at random and does not depend on labels.
+            training.sort(key=lambda fits: fits.scan.source_hashes)
+            if training:
+                yield fold, training, [self.results.fits[x] for x in fold_of if fold_of[x] == fold]
+
+    def _tabulate_accuracy(self) -> None:
+        scores, entry = self.results.accuracies, Entry(self.out, "study", "accuracy")
+        if scores:
+            key = key_of(self.out, (scores, self.results.generated))
+            entry.load_or_store(key, Path, lambda: write_accuracy(scores, self.out))
+        elif self.results.generated:
+            entry.remove()
 
     def _fitted(self, scans: Sequence[Planned]) -> list[Fits]:
         fits = self.results.fits
         return [fits[planned.name] for planned in scans if planned.name in fits]
 
-    def _noted(self, outcome: Outcome) -> Outcome:
-        self.results.failures += outcome.failures
-        return outcome
+    def _noted(self, endings: Endings) -> Endings:
+        self.results.failures += endings.failures
+        return endings

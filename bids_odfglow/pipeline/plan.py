@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import pandas as pd
 
@@ -20,7 +19,6 @@ from bids_odfglow.io.bids.dataset import RawDataset, open_dataset
 from bids_odfglow.io.bids.participants import families, numbered, read_participants
 from bids_odfglow.io.formats.gradients import acquired_table
 from bids_odfglow.io.formats.images import read_header
-from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.records.scans import Failure, Scan, ScanName
 from bids_odfglow.settings import Settings
 from bids_odfglow.stats.folds import Folds, assign_folds
@@ -48,7 +46,8 @@ class Plan:
         self.settings = settings
         self.dataset = open_dataset(settings)
         self._found: dict[str, tuple[Planned, ...] | Failure] = {}
-        self._draws: dict[ScanName, Draw] = {}
+        self._draws: dict[object, Draw] = {}
+        self._datasets = {_reading(settings): self.dataset}
         if unknown := sorted(set(settings.participant_label) - set(self.dataset.participants)):
             raise InputError(self.dataset.root, f"has no participant {', '.join(unknown)}")
         self.participants = tuple(sorted(set(settings.participant_label))) or (
@@ -68,7 +67,11 @@ class Plan:
     def scans(self, participant: str) -> tuple[Planned, ...]:
         if participant not in self._found:
             try:
-                self._found[participant] = tuple(map(self._plan, self.dataset.scans(participant)))
+                own = self.settings.of(participant)
+                if _reading(own) not in self._datasets:
+                    self._datasets[_reading(own)] = open_dataset(own)
+                scans = self._datasets[_reading(own)].scans(participant)
+                self._found[participant] = tuple(_plan(scan, own.b0_threshold) for scan in scans)
             except OdfGlowError as error:
                 self._found[participant] = Failure(participant, str(error))
         found = self._found[participant]
@@ -94,13 +97,14 @@ class Plan:
         first = next(
             each for each in self._long_scans() if same_protocol(each.table, planned.table)
         )
-        if first.name not in self._draws:
-            choices = self.settings.dti_directions, self.settings.random_seed
+        own = self.settings.of(planned.name.participant)
+        choices = own.dti_directions, own.random_seed
+        if (key := (first.name, choices, own.reference_volumes)) not in self._draws:
             with blaming(first.scan.runs[0].image):
                 volumes = draw_short_scan(first.table, *choices)
-                reference_of(first.table, volumes, self.settings.reference_volumes)
-            self._draws[first.name] = Draw(tuple(volumes.tolist()), len(first.table), *choices)
-        return self._draws[first.name]
+                reference_of(first.table, volumes, own.reference_volumes)
+            self._draws[key] = Draw(tuple(volumes.tolist()), len(first.table), *choices)
+        return self._draws[key]
 
     @cached_property
     def cross_fitting(self) -> bool:
@@ -125,13 +129,12 @@ class Plan:
     def training_scans(self, fold: int) -> list[Planned]:
         return [each for each in self._long_scans() if self.folds[each.name.participant] != fold]
 
-    def write_folds(self) -> Path:
+    def fold_rows(self) -> list[dict[str, object]]:
         family = numbered({label: self._family_of[label] for label in self.folds})
-        rows = (
+        return [
             {"participant_id": f"sub-{label}", "family": family[label], "fold": fold}
             for label, fold in self.folds.items()
-        )
-        return write_tsv(self.settings.output_dir / "models" / "folds.tsv", rows)
+        ]
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -146,6 +149,12 @@ class Plan:
         for label in self.dataset.participants:
             yield from (planned for planned in self.scans(label) if planned.is_long)
 
-    def _plan(self, scan: Scan) -> Planned:
-        table = acquired_table(scan, self.settings.b0_threshold)
-        return Planned(scan, table, table.is_long, math.prod(read_header(scan.runs[0].image).shape))
+
+def _plan(scan: Scan, b0_threshold: float) -> Planned:
+    table = acquired_table(scan, b0_threshold)
+    return Planned(scan, table, table.is_long, math.prod(read_header(scan.runs[0].image).shape))
+
+
+def _reading(settings: Settings) -> object:
+    """The settings that decide which scans a dataset shows."""
+    return settings.masks, settings.bids_filter_file, settings.b0_threshold

@@ -1,45 +1,85 @@
-"""One run of the app, from checked settings to results."""
+"""One run of the app, from checked settings to results; or a dry run."""
 
-import hashlib
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal
 
-from bids_odfglow.io.derivatives.jobs import job_in, locked, remove_work
+from bids_odfglow.io.derivatives.cache import checksum
+from bids_odfglow.io.derivatives.jobs import Claim, Job, job_in, locked, remove_work
 from bids_odfglow.io.derivatives.names import describe_dataset
 from bids_odfglow.pipeline.checks import Checked
-from bids_odfglow.pipeline.engine.nodes import Context
-from bids_odfglow.pipeline.engine.runner import running
+from bids_odfglow.pipeline.engine.runner import Runner, running
 from bids_odfglow.pipeline.levels import Levels, Results
-from bids_odfglow.pipeline.workflows.report import write_reports
-from bids_odfglow.settings import Settings
+from bids_odfglow.pipeline.outdated import note_dataset, survey
+from bids_odfglow.pipeline.reporting import finished_participants, page_workflows, write_reports
+from bids_odfglow.records.scans import ScanName
+from bids_odfglow.reports.records import Report
+from bids_odfglow.settings import GROUP_FIELDS, STUDY_FIELDS
+
+Stage = Literal["fit", "train", "generate", "report", "done", "failed"]
 
 
-def run_level(settings: Settings, checked: Checked) -> Results:
-    out, work = settings.output_dir, work_folder(settings)
-    with job_in(out, work) as job:
-        describe_dataset(out, settings.bids_dir)
-        with ExitStack() as stack:
-            if settings.level == "group":
-                # Group jobs take turns, as each one rewrites the template and the scans on it.
-                stack.enter_context(locked(out / "logs" / "group.lock"))
-                stack.enter_context(locked(work / "group.lock"))
-            runner = stack.enter_context(running(settings, Context(out, work, checked.resources)))
+@contextmanager
+def taking_turn(checked: Checked) -> Iterator[Job]:
+    """A job, begun once no other would write the same results differently."""
+    settings, out = checked.plan.settings, checked.plan.settings.output_dir
+    shared = [getattr(settings, x) for x in STUDY_FIELDS if x not in (*GROUP_FIELDS, "sloppy")]
+    participants = settings.participant_label if settings.level == "participant" else ()
+    claim = Claim(checksum([shared, checked.resources.device]), participants)
+    with job_in(out, settings.work, claim) as job, ExitStack() as stack:
+        if settings.level == "group":
+            # Each group job rewrites the template and the scans on it.
+            stack.enter_context(locked(out / "logs" / "group.lock"))
+        yield job
+
+
+def run_level(checked: Checked, job: Job) -> Results:
+    plan, settings = checked.plan, checked.plan.settings
+    describe_dataset(job.out, settings.bids_dir)
+    note_dataset(settings)
+    # Before the work too, since a run that is killed cannot mark anything afterwards.
+    survey(plan)
+    try:
+        with running(settings, checked.resources, job) as runner:
             levels = Levels(checked, runner)
             if not settings.reports_only:
-                {"participant": levels.participant, "train": levels.train, "group": levels.group}[
-                    settings.level
-                ]()
+                getattr(levels, settings.level)()
             if settings.level != "train" or settings.reports_only:
-                levels.results.reports = write_reports(runner, checked, levels.results)
-        if settings.clean_workdir and not levels.results.failures:
-            remove_work(job)
-    return levels.results
+                write_reports(runner, plan, levels.results)
+    except BaseException:
+        with suppress(OSError):
+            survey(plan)
+        raise
+    results = levels.results
+    results.outdated = survey(plan)
+    if settings.reports_only and settings.level == "group":
+        if reasons := results.outdated.get("group.html"):
+            results.error = f"the group test is outdated, as {reasons[0]}; run it again"
+        elif job.out / "group.html" not in results.reports:
+            results.error = results.error or f"{job.out} holds no finished group test to report"
+    if settings.clean_workdir and not results.failures:
+        remove_work(job)
+    return results
 
 
-def work_folder(settings: Settings) -> Path:
-    """A folder of our own, so that cleaning it touches nothing of the user's."""
-    if settings.work_dir is None:
-        return settings.output_dir / "work" / "odfglow"
-    return (
-        settings.work_dir / f"odfglow-{hashlib.sha256(bytes(settings.output_dir)).hexdigest()[:8]}"
-    )
+def next_stages(checked: Checked) -> dict[ScanName, Stage]:
+    """The first stage of each chosen scan that is missing or outdated. Nothing is computed."""
+    plan, settings = checked.plan, checked.plan.settings
+    levels = Levels(checked, Runner(settings, checked.resources))
+    if settings.output_dir.exists():
+        levels.fit_and_generate()
+    results, failed = levels.results, {failure.participant for failure in checked.failures}
+    fitted = finished_participants(plan, {name.participant for name in results.fits})
+    reports = levels.runner.look_up(page_workflows(settings, fitted)).of(Report)
+    pages, waiting = {report.files[0].stem for report in reports}, set(results.waiting)
+
+    def stage(name: ScanName) -> Stage:
+        if name not in results.fits:
+            return "failed" if name.participant in failed else "fit"
+        if name in waiting:
+            return "train"
+        if name in results.ungenerated:
+            return "generate"
+        return "done" if f"sub-{name.participant}" in pages else "report"
+
+    return {planned.name: stage(planned.name) for planned in plan.chosen}

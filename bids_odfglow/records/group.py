@@ -110,3 +110,5 @@ class GroupResult:
     iou_curve: Path | None
     notes: tuple[str, ...]
     failures: tuple[Failure, ...]
+    background: Path | None = None
+    """The cohort's mean FA, to show the maps on."""

@@ -5,6 +5,7 @@ drops the lock when the process dies, however it dies.
 """
 
 import errno
+import json
 import logging
 import os
 import shutil
@@ -14,19 +15,21 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.files import PARTIAL, writer
+from bids_odfglow.io.files import PARTIAL, write_json, writer
 
 CHECKPOINTS = "checkpoints"
 """Within the work folder."""
 
 _HEARTBEAT_SECONDS = 60
 _SILENCE_SECONDS = 900
+_RETRY_SECONDS = 1
+_CLAIM = "claim.json"
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +50,19 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a job will write. Jobs that would write the same files differently take turns."""
+
+    settings: str = ""
+    participants: tuple[str, ...] = ()
+    """Empty for everyone."""
+
+    def conflicts_with(self, other: "Claim") -> bool:
+        mine, theirs = set(self.participants), set(other.participants)
+        return self.settings != other.settings and bool(mine & theirs or not (mine and theirs))
 
 
 @dataclass(frozen=True)
@@ -88,7 +104,21 @@ class Job:
         return _register(self.out) / self.name
 
     def _is_alive(self) -> bool:
-        return any(map(_shows_life, self._signs.glob("*")))
+        return any(map(_shows_life, self._signs.glob("*@*")))
+
+    def _holds_up(self, claim: Claim) -> bool:
+        with suppress(FileNotFoundError, ValueError):
+            own = Claim(**json.loads((self._signs / _CLAIM).read_bytes()))
+            return own.conflicts_with(claim) and self._is_alive()
+        return False
+
+    def _begin(self, claim: Claim, stack: ExitStack) -> bool:
+        with _admitting_none(self.out):
+            if any(other._holds_up(claim) for other in self._others()):
+                return False
+            stack.enter_context(self.attending())
+            write_json(self._signs / _CLAIM, asdict(claim))
+            return True
 
     def _others(self) -> list["Job"]:
         names = {folder.name for folder in _register(self.out).glob("*/")} - {self.name}
@@ -103,23 +133,22 @@ class Job:
 
 
 @contextmanager
-def job_in(out: Path, work: Path) -> Iterator[Job]:
-    """The job that this process is running, begun here unless it has begun already."""
-    job = Job(out, work, writer.get() or uuid.uuid4().hex[:12])
-    if writer.get():
-        yield job
-        return
+def job_in(out: Path, work: Path, claim: Claim | None = None) -> Iterator[Job]:
+    """A job of this process, begun once no living job has a claim that conflicts with its own."""
+    job, claim = Job(out, work, uuid.uuid4().hex[:12]), claim or Claim()
     try:
         with ExitStack() as stack:
-            with _admitting_none(out):
-                stack.enter_context(job.attending())
+            if not job._begin(claim, stack):
+                _log.info("Waiting for a run with other settings to finish in %s", out)
+                while not job._begin(claim, stack):
+                    time.sleep(_RETRY_SECONDS)
             job._clear_up_after_the_dead()
             yield job
     finally:
         # A sign that is still there is that of a worker that was killed.
         with suppress(OSError):
-            if not any(job._signs.iterdir()):
-                job._signs.rmdir()
+            if not any(job._signs.glob("*@*")):
+                shutil.rmtree(job._signs)
             elif not job._is_alive():
                 _remove_leftovers([job])
 

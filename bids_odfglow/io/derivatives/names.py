@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from os.path import relpath
 from pathlib import Path
+from urllib.parse import quote
 
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from bids_odfglow import __version__
 from bids_odfglow.diffusion.gradients import Floats
 from bids_odfglow.io.files import write_json, write_text
 from bids_odfglow.io.formats.images import write_voxels
+from bids_odfglow.io.text import read_json, read_text
 from bids_odfglow.records.scans import Image, ScanName
 
 _ENCODING = {"EncodingAxis": 3, "Reference": "xyz"}
@@ -19,7 +22,7 @@ ODF_ENCODING = {"Type": "sh", **_ENCODING, "SphericalHarmonicBasis": "mrtrix3"}
 # The released BIDS specification does not know these yet.
 _IGNORED = (
     *("*.bval", "*.bvec", "*_dwimap.*", "*_timeseries.*", "*_xfm.*", "*_accuracy.*", "*.html"),
-    *("figures", "group", "logs", "models", "work"),
+    *("figures", "group", "logs", "models", "work", "OUTDATED.txt"),
 )
 
 
@@ -65,13 +68,18 @@ class MapWriter:
 
 
 def describe_dataset(out: Path, bids_dir: Path) -> None:
-    """Make OUT a BIDS derivative dataset."""
+    """Make OUT a BIDS derivative dataset. What the user has added to the description stays."""
+    path, ignore = out / "dataset_description.json", out / ".bidsignore"
+    known = read_json(path) if path.exists() else {}
+    others = [each for each in known.get("GeneratedBy", ()) if each.get("Name") != "bids-odfglow"]
     description = {
         "Name": "bids-odfglow: tensors, reference ODFs and generated ODFs",
         "BIDSVersion": "1.10.0",
         "DatasetType": "derivative",
-        "GeneratedBy": [{"Name": "bids-odfglow", "Version": __version__}],
-        "DatasetLinks": {"raw": bids_dir.as_uri()},
+        **known,
+        "GeneratedBy": [{"Name": "bids-odfglow", "Version": __version__}, *others],
+        "DatasetLinks": known.get("DatasetLinks", {}) | {"raw": quote(relpath(bids_dir, out))},
     }
-    write_json(out / "dataset_description.json", description)
-    write_text(out / ".bidsignore", "\n".join(_IGNORED) + "\n")
+    write_json(path, description)
+    patterns = read_text(ignore).splitlines() if ignore.exists() else []
+    write_text(ignore, "\n".join(dict.fromkeys([*patterns, *_IGNORED])) + "\n")

@@ -13,10 +13,10 @@ from pydantic_core import to_jsonable_python
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_text
 from bids_odfglow.io.text import read_text
-from bids_odfglow.settings import ALIASES, Settings, memory, with_paths_from
+from bids_odfglow.settings import ALIASES, PERSONAL_FIELDS, Settings, memory, with_paths_from
 
-_POSITIONAL = ("bids_dir", "output_dir", "level")
-_TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name not in _POSITIONAL}
+_NO_KEYS = ("bids_dir", "output_dir", "level", "per_participant")
+_TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name not in _NO_KEYS}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -25,6 +25,18 @@ def read_settings(path: Path) -> dict[str, Any]:
         entries = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise InputError(path, f'is not TOML ({error}); write lines like model = "none"') from error
+    tables, own = entries.pop("participant", {}), list[tuple[str, str, Any]]()
+    if not isinstance(tables, dict) or not all(isinstance(x, dict) for x in tables.values()):
+        raise InputError(path, "participant must head a table, such as [participant.01]")
+    for label, table in tables.items():
+        for name, value in _checked(table, path).items():
+            if name not in PERSONAL_FIELDS:
+                raise InputError(path, f"{name} is the whole study's, and cannot be sub-{label}'s")
+            own.append((label.removeprefix("sub-"), name, value))
+    return _checked(entries, path) | ({"per_participant": tuple(own)} if own else {})
+
+
+def _checked(entries: Mapping[str, Any], path: Path) -> dict[str, Any]:
     values = {}
     for key, value in entries.items():
         name = key.lower().replace("-", "_")
@@ -54,6 +66,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def settings_text(values: Mapping[str, Any], names: Iterable[str]) -> str:
     chosen = {name: values[name] for name in names if values.get(name) is not None}
+    for label, name, value in sorted(chosen.pop("per_participant", ()), key=lambda own: own[:2]):
+        chosen.setdefault("participant", {}).setdefault(label, {})[name] = value
     return tomli_w.dumps(to_jsonable_python(chosen))
 
 

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.pipeline.engine.plugin import read_plugin
+from bids_odfglow.pipeline.engine.plugins import read_plugin
 from bids_odfglow.settings import Device, Settings
 
 _MOST_THREADS = 8
@@ -28,6 +28,8 @@ class Resources:
     device: str
     threads_chosen: bool = False
     """Whether the user set `threads`."""
+    cards: int = 0
+    """The GPUs that the workers on this machine share."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -42,7 +44,9 @@ class Resources:
         threads = min(settings.omp_nthreads or _MOST_THREADS, processors)
         chosen_gb = settings.mem_mb / 1024 if settings.mem_mb else plugin.arguments.memory_gb
         memory_gb = chosen_gb or available_memory_gb()
-        return cls(processors, threads, memory_gb, device, settings.omp_nthreads is not None)
+        is_shared = device == "cuda" and not plugin.submits_jobs
+        cards = max(torch.cuda.device_count(), 1) if is_shared else 0
+        return cls(processors, threads, memory_gb, device, settings.omp_nthreads is not None, cards)
 
     def threads_among(self, nodes: int) -> int:
         """Threads for each of several long nodes, which finish soonest side by side."""
@@ -52,9 +56,10 @@ class Resources:
             else min(self.threads, max(1, self.processors // nodes))
         )
 
-    def threads_for(self, values: int) -> int:
-        """Threads for a node that works on this many numbers. Small ones run side by side."""
-        return min(self.threads, math.ceil(max(values, 1) / _VALUES_A_THREAD))
+
+def threads_for(values: int, most: int) -> int:
+    """Threads for a node that works on this many numbers. Small ones run side by side."""
+    return min(most, math.ceil(max(values, 1) / _VALUES_A_THREAD))
 
 
 def memory_gb_for(values: int, copies: float = 1.0) -> float:

@@ -1,147 +1,141 @@
-"""The workflow from a cohort's fits to its p-maps, mean ODFs and IoU."""
+"""The workflows from a cohort's fits to its template, p-maps, mean ODFs and IoU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nipype import Node, Workflow
-from nipype.interfaces.utility import Merge
+from nipype import Workflow
 
 from bids_odfglow.geometry.odf import ROOT_SPHERE
-from bids_odfglow.io.derivatives.group import group_folder
-from bids_odfglow.io.derivatives.receipts import Receipt
-from bids_odfglow.io.formats.images import read_mask
-from bids_odfglow.pipeline.cohort import Cohort
-from bids_odfglow.pipeline.engine.nodes import Context, Step, step_node
-from bids_odfglow.pipeline.engine.resources import memory_gb_for
-from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.pipeline.engine.graph import Graph
+from bids_odfglow.pipeline.engine.resources import memory_gb_for, threads_for
 from bids_odfglow.records.measures import MEASURES, ODF
-from bids_odfglow.records.scans import ScanName
-from bids_odfglow.records.template import CommonSpace
-from bids_odfglow.settings import Settings
 from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS, compare_groups
+from bids_odfglow.steps.group.identity import measure_identity
 from bids_odfglow.steps.group.means import average_groups
+from bids_odfglow.steps.group.normalize import gather_space, normalize_scan
 from bids_odfglow.steps.group.overlap import tabulate_overlap
 from bids_odfglow.steps.group.split_half import compare_halves, normalize_halves
+from bids_odfglow.steps.group.template import find_coverage, make_template, register_scan
 
-COLUMN_INPUTS = "grounds"
-"""The receipt of what a column's maps rest on: its cohort, mask, template and warps."""
+_VALUES_A_VOXEL = 60
+"""What registering or normalising a scan holds at once, for each voxel of its grid."""
+_VALUES_A_HALVED_VOXEL = 200
+_VALUES_A_TEMPLATE_SCAN = 1_500_000
+"""The coarse copy and warp that the template keeps of each scan."""
 
-_VALUES_A_HALVED_VOXEL = 600
-_TEST_SETTINGS = ("permutations", "random_seed", "smooth_fwhm", "sloppy")
 
-
-def init_group_wf(
-    settings: Settings, context: Context, cohort: Cohort, name: str = "group_wf"
+def init_template_wf(
+    out: Path,
+    scans: int,
+    *,
+    smooth_fwhm: float | None = None,
+    sloppy: bool = False,
+    split_half: bool = False,
+    voxels: int = 0,
+    work: Path | None = None,
+    gpu: bool = False,
+    threads: int = 1,
+    name: str = "template_wf",
 ) -> Workflow:
-    """The template, which columns with the same cohort share, and then this column's steps."""
-    workflow, folder = Workflow(name), group_folder(context.out, settings.group_by)
-    points_folder, kept = context.work / "group" / "points", context.work / "group" / _owner(folder)
-    template_wf = init_template_wf(
-        context,
-        cohort.fits,
-        cohort.generated,
-        folder=context.out / "group" / "template",
-        points_folder=points_folder,
-        smooth_fwhm=settings.smooth_fwhm,
-        sloppy=settings.sloppy,
-    )
-    voxels = int(read_mask(cohort.fits[0].scan.mask).sum())
+    """Build the template of so many `scans`, and move each one's measures onto it.
 
-    def add(step: Callable[..., object], name: str, part: Any = (), **options: Any) -> Node:
-        node = step_node(step, context, name=name, **{"owner": _owner(folder), **options})
-        space = ("outputnode.space", *part) if part else "outputnode.space"
-        workflow.connect(template_wf, space, node, "space")
-        return node
-
-    def gather(nodes: Sequence[Node], target: Node, field: str) -> None:
-        merge = Node(Merge(len(nodes)), name=field, run_without_submitting=True)
-        for number, node in enumerate(nodes, 1):
-            workflow.connect(node, "result", merge, f"in{number}")
-        workflow.connect(merge, "out", target, field)
-
-    threads = context.resources.threads_for(voxels * len(cohort.fits) * ROOT_SPHERE.size // 4)
-    common = {"contrast": cohort.contrast, "threads": threads}
-    testing = {
-        "mem_gb": memory_gb_for(voxels * CHANCE_PERMUTATIONS, copies=2),
-        "gpu": True,
-    }
-    with_iou = "reference" in cohort.measures
-    tests = [
-        add(
-            compare_groups,
-            f"compare_{measure}",
-            measure=measure,
-            seed=settings.random_seed,
-            atlas=settings.atlas,
-            folder=folder,
-            findings_folder=kept if with_iou else None,
-            **common,
-            **testing,
-        )
-        for measure in cohort.measures
-    ]
-    time = settings.diffusion_time if settings.group_mean == "diffusion" else None
-    for measure in cohort.measures:
-        if MEASURES[measure].kind is ODF:
-            means = {"measure": measure, "diffusion_time": time, "folder": folder, **common}
-            add(average_groups, f"average_{measure}", seed=settings.random_seed, **means)
-    if with_iou:
-        overlap = add(tabulate_overlap, "overlap", seed=settings.random_seed, folder=folder)
-        gather(tests, overlap, "tested")
-    if cohort.split_half:
-        halves = [
-            add(
-                normalize_halves,
-                f"normalize_halves_{fits.scan.name}",
-                part=(_space_of_one, fits.scan.name),
-                owner=fits.scan.name,
-                mem_gb=memory_gb_for(voxels * _VALUES_A_HALVED_VOXEL),
-                fits=fits,
-                folder=points_folder,
-            )
-            for fits in cohort.fits
-        ]
-        compared = add(compare_halves, "compare_halves", folder=kept, **common, **testing)
-        gather(halves, compared, "halves")
-        workflow.connect(compared, "result", overlap, "halves")
-    return workflow
-
-
-def _space_of_one(space: "CommonSpace", name: "ScanName") -> "CommonSpace":
-    """A scan's receipt would otherwise check every other scan's files. Nipype runs this bare."""
-    from dataclasses import replace
-
-    own = tuple(each for each in space.registered if each.name == name)
-    return replace(space, registered=own, normalized=())
-
-
-def withdraw_stale(
-    settings: Settings, context: Context, cohort: Cohort, workflow: Workflow
-) -> None:
-    """Delete what earlier runs made of this column by other steps, or for another test.
-
-    A run that stops half way then leaves no mix of two tests.
+    Inputs: `fits`, and `generated`, which has a record or None for each.
+    Outputs: the record `space` and, with `split_half`, `halves`.
     """
-    test = column_receipt(settings, context, "test")
-    arguments = {
-        "scans": (cohort.contrast, cohort.fits, cohort.generated),
-        "settings": [getattr(settings, name) for name in _TEST_SETTINGS],
-    }
-    current = set()
-    if test.recall(arguments, bool):
-        interfaces = (node.interface for node in workflow._get_all_nodes())
-        current = {each.receipt for each in interfaces if isinstance(each, Step)}
-        current |= {test, column_receipt(settings, context, COLUMN_INPUTS)}
-    for path in test.path.parent.glob("*.json"):
-        if (receipt := column_receipt(settings, context, path.stem)) not in current:
-            receipt.withdraw()
-    test.sign(arguments, True, test.fingerprint(arguments))
+    graph, values = Graph(name, ("fits", "generated"), out, work, gpu), voxels * _VALUES_A_VOXEL
+    folder, points = graph.out / "group" / "template", graph.work / "group" / "points"
+    fits = [graph["fits"][n] for n in range(scans)]
+    of_scan = partial(graph.step, mem_gb=memory_gb_for(values))
+    template = graph.step(
+        make_template,
+        owner="study",
+        threads=threads_for(values, threads),
+        mem_gb=memory_gb_for(values + _VALUES_A_TEMPLATE_SCAN * scans),
+        gpu_use="throughout",
+        fits=graph["fits"],
+        sloppy=sloppy,
+        folder=folder,
+    )
+    warps = [
+        of_scan(register_scan, fits=each, template=template, sloppy=sloppy, folder=folder)
+        for each in fits
+    ]
+    registered = graph.gather("registered", warps)
+    coverage = graph.step(
+        find_coverage, owner="study", template=template, registered=registered, folder=folder
+    )
+    move = partial(of_scan, coverage=coverage, smooth_fwhm=smooth_fwhm, folder=points)
+    normalized = (
+        move(normalize_scan, fits=fits[n], generated=graph["generated"][n], registered=warps[n])
+        for n in range(scans)
+    )
+    space = graph.step(
+        gather_space,
+        owner="study",
+        template=template,
+        coverage=coverage,
+        registered=registered,
+        normalized=graph.gather("normalized", normalized),
+        smooth_fwhm=smooth_fwhm,
+    )
+    if not split_half:
+        return graph.workflow(space=space)
+    mem_gb = memory_gb_for(voxels * _VALUES_A_HALVED_VOXEL)
+    halves = (
+        move(normalize_halves, mem_gb=mem_gb, fits=fits[n], registered=warps[n])
+        for n in range(scans)
+    )
+    return graph.workflow(space=space, halves=graph.gather("halves", halves))
 
 
-def column_receipt(settings: Settings, context: Context, step: str) -> Receipt:
-    return Receipt(context.out, _owner(group_folder(context.out, settings.group_by)), step)
+def init_test_wf(
+    out: Path,
+    folder: Path,
+    measures: Sequence[str],
+    *,
+    seed: int = 0,
+    atlas: tuple[Path, ...] = (),
+    diffusion_time: float | None = None,
+    split_half: bool = False,
+    scans: int = 1,
+    mask_voxels: int = 0,
+    work: Path | None = None,
+    gpu: bool = False,
+    threads: int = 1,
+    name: str = "test_wf",
+) -> Workflow:
+    """Test each measure, and write the maps and tables in `folder`. Run it in `Cohort.staged`.
+
+    Inputs: `space`, `contrast` and, with `split_half`, `halves`.
+    Outputs: `tested` and, where the reference is among the measures, `overlap`.
+    """
+    graph = Graph(name, ("space", "contrast", "halves"), out, work, gpu)
+    of_column = partial(graph.step, owner=f"group-{folder.name}", space=graph["space"])
+    threads = threads_for(mask_voxels * scans * ROOT_SPHERE.size // 4, threads)
+    of_groups = partial(of_column, threads=threads, contrast=graph["contrast"])
+    mem_gb = memory_gb_for(mask_voxels * CHANCE_PERMUTATIONS, copies=2)
+    test = partial(of_groups, mem_gb=mem_gb, gpu_use="in part")
+    findings = folder / "findings" if "reference" in measures else None
+    tests = []
+    for measure in measures:
+        common: dict[str, Any] = {"measure": measure, "seed": seed, "folder": folder}
+        maps = {"name": f"compare_{measure}", "atlas": atlas, "findings_folder": findings}
+        tests.append(test(compare_groups, **common | maps))
+        if MEASURES[measure].kind is ODF:
+            means = {"name": f"average_{measure}", "diffusion_time": diffusion_time}
+            of_groups(average_groups, **common | means)
+    tested = graph.gather("tested", tests)
+    if findings is None:
+        return graph.workflow(tested=tested)
+    halves = test(compare_halves, halves=graph["halves"], folder=findings) if split_half else None
+    overlap = of_column(tabulate_overlap, tested=tested, halves=halves, seed=seed, folder=folder)
+    return graph.workflow(tested=tested, overlap=overlap)
 
 
-def _owner(folder: Path) -> str:
-    return f"group-{folder.name}"
+def init_identity_wf(out: Path, *, seed: int = 0, name: str = "identity_wf") -> Workflow:
+    """Inputs: `normalized` scans, and the `generated` records behind them. Outputs: `identity`."""
+    graph = Graph(name, ("normalized", "generated"), out)
+    inputs: Any = {"scans": graph["normalized"], "rests_on": graph["generated"], "seed": seed}
+    return graph.workflow(identity=graph.step(measure_identity, owner="study", **inputs))

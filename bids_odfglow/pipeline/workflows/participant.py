@@ -1,111 +1,104 @@
 """The workflows that each scan goes through."""
 
-import math
-from collections.abc import Iterable
 from pathlib import Path
 
-from nipype import Node, Workflow
+from nipype import Workflow
 
-from bids_odfglow.diffusion.short_scan import Draw
-from bids_odfglow.io.formats.images import read_header
-from bids_odfglow.pipeline.engine.nodes import Context, node_name, step_node
-from bids_odfglow.pipeline.engine.resources import memory_gb_for
-from bids_odfglow.pipeline.plan import Planned
-from bids_odfglow.records.scans import Fits
-from bids_odfglow.settings import Settings
+from bids_odfglow.pipeline.engine.graph import Graph
+from bids_odfglow.pipeline.engine.resources import memory_gb_for, threads_for
+from bids_odfglow.records.scans import CorrectionMethod
+from bids_odfglow.settings import ReferenceVolumes
 from bids_odfglow.steps.model.generate import generate_scan
 from bids_odfglow.steps.participant.evaluate import evaluate_scan
 from bids_odfglow.steps.participant.fit import fit_scan
 from bids_odfglow.steps.participant.preprocess import preprocess_scan
 
-_ODF_VALUES_A_VOXEL = 100
-
-
-def side_by_side(name: str, workflows: Iterable[Workflow]) -> Workflow:
-    together = Workflow(name)
-    together.add_nodes(list(workflows))
-    return together
+ODF_VALUES_A_VOXEL = 100
+"""What a step holds that works on a few ODF fields of one scan."""
 
 
 def init_fit_wf(
-    settings: Settings,
-    context: Context,
-    planned: Planned,
-    draw: Draw | None,
-    correction: str,
+    out: Path,
+    *,
+    correction: CorrectionMethod = "builtin",
+    b0_threshold: float = 50.0,
+    trust_gradients: bool = False,
+    reference_volumes: ReferenceVolumes = "rest",
+    values: int = 0,
+    work: Path | None = None,
+    gpu: bool = False,
+    threads: int = 1,
+    name: str = "fit_wf",
 ) -> Workflow:
-    """Raw runs -> a corrected scan -> tensors and the reference ODF."""
-    threads = context.resources.threads_for(planned.values)
-    fit = step_node(
-        fit_scan,
-        context,
-        owner=planned.name,
-        threads=threads,
-        mem_gb=memory_gb_for(planned.values, 0.8),
-        draw=draw,
-        reference_volumes=settings.reference_volumes,
-    )
-    workflow = Workflow(f"{node_name(planned.name)}_wf")
-    preprocess = _preprocess_node(settings, context, planned, correction, threads)
-    workflow.connect(preprocess, "result", fit, "scan")
-    return workflow
+    """Correct a scan of so many `values`, and fit its tensors and its reference ODF.
 
-
-def _preprocess_node(
-    settings: Settings, context: Context, planned: Planned, correction: str, threads: int
-) -> Node:
-    return step_node(
+    Inputs: `scan`, and `draw`, which is the short scan within a long one, or None.
+    Outputs: the record `fits`, and the files `dwi`, `mask`, `tensor` and `fa`.
+    """
+    graph = Graph(name, ("scan", "draw"), out, work, gpu)
+    threads = threads_for(values, threads)
+    scan = graph.step(
         preprocess_scan,
-        context,
-        owner=planned.name,
         threads=threads,
-        mem_gb=memory_gb_for(planned.values, 1.3 if correction == "none" else 3),
-        gpu=correction != "none",
-        scan=planned.scan,
-        b0_threshold=settings.b0_threshold,
-        trust_gradients=settings.trust_gradients,
+        mem_gb=memory_gb_for(values, 1.3 if correction == "none" else 3),
+        gpu_use="never" if correction == "none" else "in part",
+        scan=graph["scan"],
         correction=correction,
+        b0_threshold=b0_threshold,
+        trust_gradients=trust_gradients,
+    )
+    fits = graph.step(
+        fit_scan,
+        threads=threads,
+        mem_gb=memory_gb_for(values, 0.8),
+        scan=scan,
+        draw=graph["draw"],
+        reference_volumes=reference_volumes,
+    )
+    return graph.workflow(
+        fits=fits,
+        dwi=scan["dwi"],
+        mask=scan["mask"],
+        tensor=fits["tensor.path"],
+        fa=fits["fa.path"],
     )
 
 
 def init_generate_wf(
-    settings: Settings, context: Context, fits: Fits, model_file: Path, fold: int | None
+    out: Path,
+    *,
+    fold: int | None = None,
+    evaluate: bool = False,
+    samples: int = 0,
+    temperature: float = 1.0,
+    seed: int = 0,
+    voxels: int = 0,
+    work: Path | None = None,
+    gpu: bool = False,
+    threads: int = 1,
+    name: str = "generate_wf",
 ) -> Workflow:
-    """Short tensors -> generated ODFs -> their accuracy, where there is a reference."""
-    values = _odf_values(fits)
-    threads = context.resources.threads_for(values)
-    generate = step_node(
+    """Generate the ODFs of a scan whose grid has so many `voxels`.
+
+    Inputs: `fits`, and the path `model_file`.
+    Outputs: the record `generated`, the file `odf` and, if a long scan is evaluated, `accuracy`.
+    """
+    graph, values = Graph(name, ("fits", "model_file"), out, work, gpu), voxels * ODF_VALUES_A_VOXEL
+    threads, mem_gb = threads_for(values, threads), memory_gb_for(values)
+    generated = graph.step(
         generate_scan,
-        context,
-        owner=fits.scan.name,
         threads=threads,
-        mem_gb=memory_gb_for(values),
-        gpu=True,
-        fits=fits,
-        model_file=model_file,
+        mem_gb=mem_gb,
+        gpu_use="throughout",
+        fits=graph["fits"],
+        model_file=graph["model_file"],
         fold=fold,
-        samples=settings.samples,
-        temperature=settings.temperature,
-        seed=settings.random_seed,
+        samples=samples,
+        temperature=temperature,
+        seed=seed,
     )
-    workflow = Workflow(f"{node_name(fits.scan.name)}_wf")
-    workflow.add_nodes([generate])
-    if fits.reference is not None:
-        evaluate = step_node(
-            evaluate_scan,
-            context,
-            owner=fits.scan.name,
-            threads=threads,
-            mem_gb=memory_gb_for(values),
-        )
-        workflow.connect(generate, "result", evaluate, "generated")
-    return workflow
-
-
-def scan_memory_gb(fits: Fits) -> float:
-    """For a step that holds a few ODF fields of one scan."""
-    return memory_gb_for(_odf_values(fits))
-
-
-def _odf_values(fits: Fits) -> int:
-    return math.prod(read_header(fits.scan.mask).shape) * _ODF_VALUES_A_VOXEL
+    outputs = {"generated": generated, "odf": generated["odf.path"]}
+    if evaluate:
+        scores = graph.step(evaluate_scan, threads=threads, mem_gb=mem_gb, generated=generated)
+        outputs["accuracy"] = scores
+    return graph.workflow(**outputs)

@@ -1,70 +1,108 @@
-"""The workflow that trains the flow: a model for each fold, or one to reuse."""
+"""The workflows that learn from long scans: the flow, and the baselines beside it."""
 
-import math
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nipype import Node, Workflow
+from nipype import Workflow
 
-from bids_odfglow.flow.learning import VALIDATION_SCANS
-from bids_odfglow.io.formats.images import read_header
-from bids_odfglow.io.formats.models import PRETRAINED
-from bids_odfglow.pipeline.engine.nodes import Context, step_node
+from bids_odfglow.pipeline.engine.graph import Graph
 from bids_odfglow.pipeline.engine.resources import memory_gb_for
-from bids_odfglow.records.scans import Fits
-from bids_odfglow.settings import Settings
+from bids_odfglow.pipeline.workflows.participant import ODF_VALUES_A_VOXEL
+from bids_odfglow.steps.model import baselines
 from bids_odfglow.steps.model.recipe import Recipe, values_in_training
 from bids_odfglow.steps.model.train import train_model
 
 _NETWORK_GB = 1.0
 
 
-def named_model(settings: Settings) -> Path | None:
-    """The file that --model names. `auto` gives the pretrained one."""
-    if settings.model == "none":
-        return None
-    return PRETRAINED if settings.model in ("auto", "pretrained") else Path(settings.model)
+def init_train_wf(
+    out: Path,
+    recipe: Recipe,
+    *,
+    fold: int | None = None,
+    scans: int = 1,
+    voxels: int = 0,
+    work: Path | None = None,
+    gpu: bool = False,
+    threads: int = 1,
+    name: str = "train_wf",
+) -> Workflow:
+    """Train a fold's model or, without a fold, one to reuse.
 
-
-def training_recipe(settings: Settings) -> Recipe:
-    """At the train level, --model names the starting point."""
-    start = (
-        None if (settings.model, settings.preset) == ("auto", "paper") else named_model(settings)
-    )
-    return Recipe(
-        settings.preset,
-        start,
-        settings.train_steps,
-        settings.reference_volumes,
-        settings.random_seed,
-    )
-
-
-def train_node(
-    settings: Settings, context: Context, training: Sequence[Fits], fold: int | None
-) -> Node:
-    alone = settings.level == "train" or settings.test_fraction is not None
-    sample = training[:VALIDATION_SCANS]
-    grid = max((math.prod(read_header(fits.scan.mask).shape) for fits in sample), default=0)
-    return step_node(
+    Inputs: `training`, the fits of so many long `scans`. Outputs: the record `model`.
+    """
+    graph = Graph(name, ("training",), out, work, gpu)
+    model = graph.step(
         train_model,
-        context,
         name="train_model" if fold is None else f"train_fold_{fold}",
-        threads=context.resources.threads_among(1 if alone else settings.folds),
-        mem_gb=_NETWORK_GB + memory_gb_for(values_in_training(grid, len(training))),
-        gpu=True,
-        training=tuple(training),
-        recipe=training_recipe(settings),
+        owner="study",
+        threads=threads,
+        mem_gb=_NETWORK_GB + memory_gb_for(values_in_training(voxels, scans)),
+        gpu_use="throughout",
+        training=graph["training"],
+        recipe=recipe,
         fold=fold,
     )
+    return graph.workflow(model=model)
 
 
-def init_train_wf(
-    settings: Settings, context: Context, training: Mapping[int | None, Sequence[Fits]]
+def init_ridge_wf(
+    out: Path, fold: int, scans: int, *, voxels: int = 0, name: str = "ridge_wf"
 ) -> Workflow:
-    """One model for each fold, or the reusable one for the key None."""
-    workflow = Workflow("train_wf")
-    workflow.add_nodes(
-        [train_node(settings, context, fits, fold) for fold, fits in training.items()]
+    """Fit the ridge baseline, and score it.
+
+    Inputs: `training`, and the fits of so many `scans` in `tested`. Outputs: `accuracies`.
+    """
+    graph = Graph(name, ("training", "tested"), out)
+    mem_gb = memory_gb_for(voxels * ODF_VALUES_A_VOXEL)
+    ridge = graph.step(
+        baselines.train_ridge,
+        name=f"ridge_{fold}",
+        owner="study",
+        mem_gb=mem_gb,
+        training=graph["training"],
+        fold=fold,
     )
-    return workflow
+    scores = (
+        graph.step(baselines.evaluate_ridge, mem_gb=mem_gb, fits=graph["tested"][n], baseline=ridge)
+        for n in range(scans)
+    )
+    return graph.workflow(accuracies=graph.gather("accuracies", scores))
+
+
+def init_population_wf(
+    out: Path,
+    fold: int,
+    scans: int,
+    *,
+    voxels: int = 0,
+    work: Path | None = None,
+    name: str = "population_wf",
+) -> Workflow:
+    """Average references on the template, and score that mean as a prediction.
+
+    Inputs: `template`; `training`, in pairs of fits and their registration; and `tested` and
+    `registered`, of so many `scans`. Outputs: `accuracies`.
+    """
+    graph = Graph(name, ("template", "training", "tested", "registered"), out, work)
+    mem_gb = memory_gb_for(voxels * ODF_VALUES_A_VOXEL)
+    mean = graph.step(
+        baselines.average_references,
+        name=f"population_{fold}",
+        owner="study",
+        mem_gb=mem_gb,
+        training=graph["training"],
+        template=graph["template"],
+        fold=fold,
+    )
+    scores = (
+        graph.step(
+            baselines.evaluate_population,
+            mem_gb=mem_gb,
+            fits=graph["tested"][n],
+            registered=graph["registered"][n],
+            template=graph["template"],
+            baseline=mean,
+        )
+        for n in range(scans)
+    )
+    return graph.workflow(accuracies=graph.gather("accuracies", scores))

@@ -20,6 +20,7 @@ from bids_odfglow.io.formats.working_files import (
     read_permutations,
     write_findings,
 )
+from bids_odfglow.io.gpus import occupying
 from bids_odfglow.records.group import CORRECTIONS, Contrast, StatMap, Tested
 from bids_odfglow.records.measures import MEASURES
 from bids_odfglow.records.template import CommonSpace
@@ -121,9 +122,10 @@ def corrected_test(
 
     # A byte a voxel and permutation can be more than memory holds.
     heights = _bytes_on_disk(scratch / "heights", len(drawn), points.shape[0])
-    result = permutation_test(
-        points, drawn, manifold, keep=keep, regions=regions, heights=heights, device=device
-    )
+    with occupying(device) as card:
+        result = permutation_test(
+            points, drawn, manifold, keep=keep, regions=regions, heights=heights, device=card
+        )
     p_maps = result.p.__getitem__, result.pfdr, result.pfwe, enhance(heights, mask).p
     return result, dict(zip(CORRECTIONS, p_maps, strict=True))
 

@@ -13,7 +13,7 @@ from bids_odfglow.io.formats.working_files import PointFiles, read_permutations,
 from bids_odfglow.records.group import Contrast
 from bids_odfglow.records.measures import MEASURES
 from bids_odfglow.records.scans import Fits, ScanName
-from bids_odfglow.records.template import CommonSpace
+from bids_odfglow.records.template import CommonSpace, Coverage, Registered
 from bids_odfglow.steps.group.compare import CHANCE_PERMUTATIONS, corrected_test, keep_findings
 from bids_odfglow.steps.group.normalize import Normalizer
 
@@ -33,12 +33,18 @@ class HalfFindings:
     second: Path
 
 
-def normalize_halves(fits: Fits, space: CommonSpace, folder: Path, device: torch.device) -> Halves:
+def normalize_halves(
+    fits: Fits,
+    registered: Registered,
+    coverage: Coverage,
+    smooth_fwhm: float | None,
+    folder: Path,
+    device: torch.device,
+) -> Halves:
     """Fit each half of the whole scan, and move it as the reference was moved."""
     name, table = fits.scan.name, preprocessed_table(fits.scan)
     signal = read_voxels(fits.scan.dwi, read_mask(fits.scan.mask)).to(device)
-    registered = next(each for each in space.registered if each.name == name)
-    normalizer = Normalizer(fits, registered, space.coverage, space.smooth_fwhm, device)
+    normalizer = Normalizer(fits, registered, coverage, smooth_fwhm, device)
     paths = folder / f"{name}_first-half.npy", folder / f"{name}_second-half.npy"
     for path, half in zip(paths, split_volumes(table), strict=True):
         odfs = fit_reference(signal.T[half].T, table[half])

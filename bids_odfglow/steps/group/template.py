@@ -37,9 +37,6 @@ def make_template(
         f"The template aligns poorly with MNI152 (correlation {study.correlation:.2f}). Its "
         "coordinates are those of the cohort's mean position in the scanner, and no atlas applies."
     )
-    # Warps to an earlier template would mislead, and a scan now left out would keep its own.
-    for stale in (folder / _SCANS).glob("sub-*template_*.nii.gz"):
-        stale.unlink()
     return Template(
         write_image(folder / "desc-template_fa.nii.gz", anatomy.fa, affine),
         write_image(folder / "desc-template_md.nii.gz", anatomy.md, affine),

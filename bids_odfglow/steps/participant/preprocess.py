@@ -22,6 +22,7 @@ from bids_odfglow.io.files import write_text
 from bids_odfglow.io.formats.confounds import write_confounds
 from bids_odfglow.io.formats.gradients import stored_axes, write_table
 from bids_odfglow.io.formats.images import read_header, read_mask, write_image
+from bids_odfglow.io.gpus import occupying
 from bids_odfglow.io.text import read_text
 from bids_odfglow.records.scans import CorrectionMethod, Preprocessed, Run, Scan
 
@@ -93,12 +94,12 @@ def _correct(
     runs, reverse = loaded.runs, loaded.reverse
     if method == "none":
         return method, join_runs(runs, device)
-    if method == "builtin":
-        return method, correct(runs, reverse, device)
-    if reason := why_not_fsl(runs, reverse):
-        corrected = correct(runs, reverse, device)
-        notes = (f"FSL was not used: {reason}.", *corrected.notes)
-        return "builtin", replace(corrected, notes=notes)
+    reason = why_not_fsl(runs, reverse) if method == "fsl" else None
+    if method == "builtin" or reason:
+        with occupying(device) as card:
+            corrected = correct(runs, reverse, card)
+        notes = (f"FSL was not used: {reason}.",) if reason else ()
+        return "builtin", replace(corrected, notes=(*notes, *corrected.notes))
     # Nipype's FSL interfaces are slow to import.
     from bids_odfglow.io.fsl import correct_with_fsl
 

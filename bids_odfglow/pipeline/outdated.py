@@ -1,0 +1,109 @@
+"""What has changed in the dataset since the results in OUT were made from it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from bids_odfglow.errors import InputError, OdfGlowError
+from bids_odfglow.io.bids.participants import find_column, read_participants
+from bids_odfglow.io.derivatives.cache import Entry, checksum, entries, hash_of, key_of
+from bids_odfglow.io.derivatives.outdated import CHANGE, LABELS, Labels, mark_outdated
+from bids_odfglow.io.text import read_json
+from bids_odfglow.pipeline.plan import Plan
+from bids_odfglow.settings import Settings
+from bids_odfglow.stats.variables import category
+
+
+def survey(plan: Plan) -> dict[str, list[str]]:
+    """Mark all that is outdated, and give the reasons by page and folder.
+
+    A run for some participants may have been given only their part of the dataset, so it judges
+    nobody else.
+    """
+    settings, out = plan.settings, plan.settings.output_dir
+    for entry in _scans_in(out, settings.participant_label):
+        Entry(out, entry.owner, CHANGE).note(_change_of_scan(plan, entry))
+    if settings.level == "group" or not settings.participant_label:
+        for entry in entries(out, f"group-*/{LABELS}"):
+            Entry(out, entry.owner, CHANGE).note(_change_of_labels(settings, entry.result(Labels)))
+    return mark_outdated(out, settings.participant_label)
+
+
+def departed(plan: Plan) -> list[str]:
+    """Those who have results in OUT, and are no longer in the dataset."""
+    if plan.settings.participant_label:
+        return []
+    found = {x.name[4:].removesuffix(".html") for x in plan.settings.output_dir.glob("sub-*")}
+    return sorted(found.difference(plan.dataset.participants))
+
+
+def labels_of(settings: Settings, table: pd.DataFrame, participants: Sequence[str]) -> Labels:
+    kinship = [name for name in table.columns if name.casefold().startswith("zygosity")]
+    families = settings.family or ("family_id",)
+    columns = (settings.group_by, *settings.covariates, *families, *kinship)
+    tables = tuple(map(str, settings.participants_file))
+    return Labels(tables, columns, tuple(participants), _checksum(table, columns, participants))
+
+
+def check_same_dataset(plan: Plan) -> None:
+    """A dataset may move, and its scans may be replaced, but not both at once."""
+    settings, out = plan.settings, plan.settings.output_dir
+    made = _scans_in(out, settings.participant_label)
+    if not made or _dataset_note(out).read().result == _identity(settings):
+        return
+    for entry in (each for each in _scans_in(out) if each.participant in plan.dataset.participants):
+        images = (run.image for x in plan.scans(entry.participant or "") for run in x.scan.runs)
+        if any(hash_of(out, image) in entry.read().key.inputs for image in images):
+            return
+    raise InputError(out, "holds another dataset's results; choose a folder of its own")
+
+
+def note_dataset(settings: Settings) -> None:
+    _dataset_note(settings.output_dir).note(_identity(settings))
+
+
+def _dataset_note(out: Path) -> Entry:
+    return Entry(out, "study", "dataset")
+
+
+def _identity(settings: Settings) -> str:
+    description = settings.bids_dir / "dataset_description.json"
+    name = read_json(description).get("Name") if description.is_file() else None
+    return checksum([settings.bids_dir, name])
+
+
+def _scans_in(out: Path, participants: Sequence[str] = ()) -> list[Entry]:
+    owners = [f"sub-{label}{rest}" for label in participants for rest in ("", "_*")] or ["sub-*"]
+    return [entry for owner in owners for entry in entries(out, f"{owner}/preprocess_scan")]
+
+
+def _change_of_scan(plan: Plan, entry: Entry) -> str | None:
+    label = entry.participant or ""
+    if label not in plan.dataset.participants:
+        return f"sub-{label} has left the dataset"
+    scan = next((each.scan for each in plan.scans(label) if str(each.name) == entry.owner), None)
+    if scan is None:
+        is_filtered = plan.settings.of(label).bids_filter_file
+        return None if is_filtered else f"{entry.owner} is no longer a usable scan of the dataset"
+    if key_of(entry.out, scan).inputs != entry.read().key.inputs:
+        return f"the input files of {entry.owner} have changed"
+    return None
+
+
+def _change_of_labels(settings: Settings, labels: Labels) -> str | None:
+    tables = tuple(map(Path, labels.tables))
+    try:
+        found = tables if all(map(Path.exists, tables)) else settings.participants_file
+        table = read_participants(settings.bids_dir, found)
+    except OdfGlowError:
+        return "the participants' table can no longer be read"
+    if _checksum(table, labels.columns, labels.participants) == labels.checksum:
+        return None
+    return f"the participants' table has changed in {labels.columns[0]}, a covariate or a family"
+
+
+def _checksum(table: pd.DataFrame, columns: Sequence[str], participants: Sequence[str]) -> str:
+    found = (find_column(table, name) for name in columns)
+    cells = [table[name].dropna().to_dict() if name else {} for name in found]
+    return checksum([[category(x.get(label, "")) for x in cells] for label in participants])

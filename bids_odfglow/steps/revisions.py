@@ -1,0 +1,31 @@
+"""Each step's revision, which is part of its cache key.
+
+Raise a step's when the same arguments would give other results. A run that needs the step then does
+it again, and whatever that changes. Until then, the old results stay and can be read.
+"""
+
+REVISIONS = {
+    "preprocess_scan": 1,
+    "fit_scan": 1,
+    "evaluate_scan": 1,
+    "train_model": 1,
+    "generate_scan": 1,
+    "train_ridge": 1,
+    "evaluate_ridge": 1,
+    "average_references": 1,
+    "evaluate_population": 1,
+    "make_template": 1,
+    "register_scan": 1,
+    "find_coverage": 1,
+    "normalize_scan": 1,
+    "gather_space": 1,
+    "measure_identity": 1,
+    "compare_groups": 1,
+    "average_groups": 1,
+    "normalize_halves": 1,
+    "compare_halves": 1,
+    "tabulate_overlap": 1,
+    "report_participant": 2,
+    "report_group": 2,
+    "report_methods": 2,
+}

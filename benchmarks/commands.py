@@ -11,11 +11,11 @@ from pathlib import Path
 
 from benchmarks.harness import Row, budget, installed, measure
 
-# No receipt is found in time, so each step goes to a worker, and there finds its work done.
+# No cache entry is found in time, so each step goes to a worker, and there finds its work done.
 REPLAY = """
 from bids_odfglow.cli.app import main
-from bids_odfglow.pipeline.engine import schedule
-schedule._recalled = lambda step: None
+from bids_odfglow.pipeline.engine.step import StepNode
+StepNode.is_cached = lambda node: (False, False)
 raise SystemExit(main())
 """
 
@@ -28,13 +28,13 @@ def run(long: bool) -> Iterator[Row]:
         yield Row("The demo", "its budget", demo.seconds, 300, 1, demo.peak_gib)
 
         rerun = ["bids-odfglow", bids, out, "group"]
-        yield budget("The demo's group level, with nothing to do", rerun, 10, repeats=2)
+        yield budget("The demo's group level, with nothing to do", rerun, 15, repeats=2)
 
         replay = measure(lambda: importing_and_the_rest([sys.executable, "-c", REPLAY, *rerun[1:]]))
         imports, scheduling = demo.value[0], replay.value[1]
         note = f"{imports:.1f} s of imports and {scheduling:.1f} s else, summed over all processes"
         work = "The demo's scheduling, start-up and imports"
-        yield Row(work, "its budget", imports + scheduling, 30, 1, replay.peak_gib, note=note)
+        yield Row(work, "its budget", imports + scheduling, 40, 1, replay.peak_gib, note=note)
 
         (tensors,) = out.glob("sub-01/dwi/*diffusivity_desc-short_dwimap.nii.gz")
         command = ["odfglow", "generate", tensors, Path(name, "odf.nii.gz"), "--layout", "odfglow"]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.harness import Row, budget, measure
-from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.pipeline.checks import check
-from bids_odfglow.pipeline.engine.nodes import Context
-from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf, side_by_side
-from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.pipeline.engine.graph import given
+from bids_odfglow.pipeline.engine.runner import Runner
+from bids_odfglow.pipeline.finished import finished_fits
+from bids_odfglow.pipeline.run import next_stages
+from bids_odfglow.pipeline.workflows.group import init_template_wf
+from bids_odfglow.pipeline.workflows.participant import init_generate_wf
 from bids_odfglow.records.scans import Fits, ScanName
 from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
@@ -37,17 +38,18 @@ def link_cohort(source: Path, bids: Path) -> None:
 
 
 def plan(bids: Path, out: Path, fits: Fits) -> None:
-    """Find and validate the scans, draw the folds, and build the graphs with a node a scan."""
+    """Find and check the scans, draw the folds, and have Nipype expand the graphs of all scans."""
+    out.mkdir()
     settings = Settings(bids_dir=bids, output_dir=out, level="participant", device="cpu")
     checked = check(settings)
-    context, found = Context(out, out, checked.resources), checked.plan
-    assert len(found.folds) == PLANNED
-    everyone = [replace(fits, scan=replace(fits.scan, name=ScanName(x))) for x in found.folds]
-    fitting = (init_fit_wf(settings, context, x, found.draw(x), "builtin") for x in found.chosen)
-    generating = (init_generate_wf(settings, context, x, out, 0) for x in everyone)
-    template = init_template_wf(context, everyone, folder=out, points_folder=out)
-    for name, workflows in {"fit": fitting, "generate": generating, "group": [template]}.items():
-        side_by_side(name, workflows)._generate_flatgraph()
+    assert list(next_stages(checked).values()) == ["fit"] * PLANNED
+    everyone = [replace(fits, scan=replace(fits.scan, name=x.name)) for x in checked.plan.chosen]
+    runner = Runner(settings, checked.resources)
+    runner.look_up(
+        given(init_generate_wf(out, evaluate=True, name=str(x.scan.name)), fits=x) for x in everyone
+    )
+    template = init_template_wf(out, PLANNED)
+    runner.look_up([given(template, fits=everyone, generated=[None] * PLANNED)])
 
 
 def run(long: bool) -> Iterator[Row]:
@@ -57,7 +59,7 @@ def run(long: bool) -> Iterator[Row]:
         small = budget("", command, 0)
 
         link_cohort(folder / f"bids-{SMALL}", folder / "linked")
-        fits = Receipt(folder / f"out-{SMALL}", "sub-01", "fit_scan").last_result(Fits)
+        fits = finished_fits(folder / f"out-{SMALL}", ScanName("01"))
         planned = measure(lambda: plan(folder / "linked", folder / "none", fits))
         work = f"Planning {PLANNED} participants"
         yield Row(work, "its budget", planned.seconds, 60, 1, planned.peak_gib)

@@ -12,6 +12,7 @@ import torch
 
 from bids_odfglow.errors import DataError
 from bids_odfglow.io.files import replacing, write_text
+from bids_odfglow.io.gpus import occupying
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,17 @@ def shout(source: Path, fate: str, out: Path) -> Made:
 
 def echo(made: Made) -> Made:
     return Made(write_text(made.path.with_suffix(".echo"), made.path.read_text()), time.time())
+
+
+def hold_a_card(folder: Path, device: torch.device) -> tuple[int, float, float]:
+    """Stay on a card until two steps have arrived."""
+    with occupying(device) as card:
+        began = time.time()
+        (folder / str(os.getpid())).touch()
+        while len(list(folder.iterdir())) < 2:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        return card.index, began, time.time()
 
 
 def count_threads() -> tuple[int, ...]:

@@ -162,8 +162,8 @@ def _outdated(settings: Settings, checked: Checked, results: Results) -> Iterato
     places = defaultdict(list)
     for place, reasons in results.outdated.items():
         places[_some(reasons)].append(place)
-    for reasons, found in places.items():
-        yield f"Outdated, as {reasons}: {_some(found, _MOST_PLACES)}"
+    for why, found in places.items():
+        yield f"Outdated, as {why}: {_some(found, _MOST_PLACES)}"
     if labels := departed(checked.plan):
         out, names = settings.output_dir, [f"sub-{x}{end}" for x in labels for end in ("", ".html")]
         outputs = ", ".join(name for name in names if (out / name).exists())

@@ -5,9 +5,10 @@ run takes the same path, with a runner that only looks results up.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nipype import Workflow
 
@@ -37,6 +38,9 @@ from bids_odfglow.records.scans import (
 from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.steps.model.baselines import POPULATION_SCANS, RIDGE_SCANS
 from bids_odfglow.steps.participant.evaluate import write_accuracy
+
+_Training = Mapping[Any, list[Fits]]
+"""The scans of each fold's model, or under None those of a model to reuse."""
 
 _log = logging.getLogger(__name__)
 
@@ -150,7 +154,7 @@ class Levels:
         )
         return given(workflow, scan=planned.scan, draw=self.plan.draw(planned))
 
-    def _train(self, training: dict[int | None, list[Fits]]) -> None:
+    def _train(self, training: _Training) -> None:
         # Models are trained on GPUs and used on CPUs, so only the train level asks for its device.
         workflows, any_device = self._training_workflows(training), self.settings.level != "train"
         self.results.models = self.runner.run("train_wf", "Training", workflows, any_device).of(
@@ -172,10 +176,11 @@ class Levels:
                 if entry.step.rpartition("_")[2] not in folds:
                     entry.remove()
 
-    def _training_workflows(self, training: dict[int | None, list[Fits]]) -> Iterator[Workflow]:
+    def _training_workflows(self, training: _Training) -> Iterator[Workflow]:
         settings = self.settings
         alone = settings.level == "train" or settings.test_fraction is not None
-        threads = self.runner.resources.threads_among(1 if alone else settings.folds)
+        means = self.runner.means
+        means["threads"] = self.runner.resources.threads_among(1 if alone else settings.folds)
         for fold, fits in ((fold, fits) for fold, fits in training.items() if fits):
             workflow = init_train_wf(
                 self.out,
@@ -184,7 +189,7 @@ class Levels:
                 scans=len(fits),
                 voxels=grid_voxels(fits[:VALIDATION_SCANS]),
                 name="model_wf" if fold is None else f"fold_{fold}_wf",
-                **self.runner.means | {"threads": threads},
+                **means,
             )
             yield given(workflow, training=fits)
 

@@ -59,6 +59,7 @@ def test_a_settings_file_as_people_save_it(resolve, tmp_path, encoding):
     [
         ("permutation = 5", "did you mean permutations"),
         ('folds = "many"', "valid integer"),
+        ("[participant.01]\nfolds = 3", "is the whole study's"),
         ("model: none", "is not TOML"),
         ("n-cpus = 1\nnprocs = 2", "sets nprocs twice"),
     ],
@@ -86,6 +87,30 @@ def test_a_sloppy_trial_reaches_neither_real_models_nor_later_runs(resolve):
     assert not resolve("group").sloppy
 
 
+@pytest.mark.parametrize("study", ["", "participant --train-steps 500"])
+@pytest.mark.parametrize("level", ["participant", "train", "group"])
+def test_trust_in_one_participants_gradients_holds_for_that_participant(resolve, study, level):
+    if study:
+        remember(resolve(study))
+    remember(resolve(f"{level} --participant-label sub-02 --trust-gradients"))
+    remember(resolve("participant --participant-label 02 --trust-gradients --sloppy"))
+    for later in ("group", "train --fold 0", "participant --participant-label 01 02"):
+        settings = resolve(later)
+        assert [settings.of(x).trust_gradients for x in ("01", "02")] == [False, True]
+        assert (settings.sloppy, settings.train_steps) == (False, 500 if study else None)
+    assert resolve("participant").of("02").trust_gradients
+
+
+def test_array_tasks_each_keep_their_own_flags_until_the_study_is_given_that_flag(resolve):
+    remember(resolve("participant --correction none"))
+    tasks = [resolve(f"participant --participant-label 0{n} --dti-directions 2{n}") for n in (1, 2)]
+    for task in tasks:
+        remember(task)
+    assert [resolve("group").of(f"0{n}").dti_directions for n in (1, 2, 3)] == [21, 22, None]
+    remember(resolve("group --dti-directions 30"))
+    assert resolve("group").of("01").dti_directions == 30
+
+
 def test_folds_replace_a_remembered_split(resolve):
     remember(resolve("participant --test-fraction 0.2"))
     assert resolve("group --folds 5").test_fraction is None
@@ -100,6 +125,7 @@ def test_folds_replace_a_remembered_split(resolve):
 )
 def test_the_jobs_of_a_plan_resolve_and_remember_as_the_whole_run(resolve, tmp_path, before, whole):
     remember(resolve(f"participant {before}"))
+    remember(resolve("participant --participant-label 02 --trust-gradients"))
     memory = remembered_file(tmp_path / "out")
     at_first, alone = memory.read_text(), resolve(whole)
     (tmp_path / "plan.toml").write_text(planned_settings(alone))

@@ -1,39 +1,20 @@
 """The whole app on a GPU beside the CPU. Where there is none, a pretended one finds some faults."""
 
 from contextlib import nullcontext
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
 
-from bids_odfglow.cli.app import main
-from bids_odfglow.pipeline.engine import resources, runner
+from bids_odfglow.io.derivatives.cache import entries
+from bids_odfglow.pipeline.engine import resources
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
+from tests.commands import app_here
 from tests.gpu_stand_in import pretended_gpu
 
-OPTIONS = "--correction builtin --sloppy --split-half --nprocs 1 --skip-bids-validation"
-
-
-class ThisProcess:
-    """In place of the workers, in which nothing would be pretended."""
-
-    def __init__(self, _):
-        self.ended, self.is_full = [], False
-
-    def start(self, node):
-        (folder := Path(node.output_dir())).mkdir(parents=True, exist_ok=True)
-        self.ended.append((node, node.interface.run(cwd=folder).outputs.result))
-        return True
-
-    def collect(self):
-        ended, self.ended = self.ended, []
-        return ended
-
-    def close(self):
-        pass
+OPTIONS = "--correction builtin --sloppy --split-half"
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +26,12 @@ def bids(tmp_path_factory):
 
 @pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
-    monkeypatch.setattr(runner, "Workers", ThisProcess)
     monkeypatch.setattr(resources, "choose_device", str)
     return pretended_gpu if request.param == "pretended" else nullcontext
 
 
 def run(bids, out, level, options):
-    assert main([str(bids), str(out), level, *OPTIONS.split(), *options.split()]) == 0
+    app_here(bids, out, level, *OPTIONS.split(), *options.split())
 
 
 def test_a_gpu_makes_the_maps_that_a_cpu_makes(bids, tmp_path, gpu):
@@ -74,6 +54,21 @@ def test_a_gpu_trains_a_model_that_a_cpu_can_sample(bids, tmp_path, gpu):
     run(bids, tmp_path, "participant", f"{model} --device cpu")
     (sample,) = tmp_path.glob("sub-01/dwi/*desc-sample1*.nii.gz")
     assert np.isfinite(nib.load(sample).get_fdata()).all()
+
+
+def test_no_test_mixes_two_devices_and_none_redoes_anothers_work(bids, tmp_path, gpu):
+    def devices():
+        return [each.read().key.device[:4] for each in entries(tmp_path, "*/generate_scan")]
+
+    options = "--correction none --model pretrained --permutations 10"
+    with gpu():
+        run(bids, tmp_path, "participant", f"{options} --device cuda")
+    run(bids, tmp_path, "group", f"{options} --device cpu")
+    assert devices() == ["cuda"] * 4
+    run(bids, tmp_path, "participant", "--participant-label 01 --device cpu")
+    assert devices() == ["cpu ", "cuda", "cuda", "cuda"]
+    run(bids, tmp_path, "group", f"{options} --device cpu")
+    assert devices() == ["cpu "] * 4
 
 
 @pytest.mark.parametrize(

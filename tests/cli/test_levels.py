@@ -10,7 +10,8 @@ from bids_odfglow.cli.app import main
 from bids_odfglow.io.formats.models import read_card
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
-from tests.commands import app, command, read_tsv
+from tests.commands import app, app_here, command, read_tsv
+from tests.outputs import results_in
 
 QUICK = ("--correction", "none", "--train-steps", 2, "--dti-directions", 14)
 
@@ -78,11 +79,11 @@ def test_separate_jobs_give_the_same_images_as_one(study, tmp_path):
     fold = next(
         r["fold"] for r in read_tsv(out / "models" / "folds.tsv") if r["participant_id"] == label
     )
-    waiting = app(bids, tmp_path, "participant", "--participant_label", label, *QUICK)
-    assert "To train and generate: bids-odfglow" in waiting.stdout
+    waiting = app_here(bids, tmp_path, "participant", "--participant_label", label, *QUICK)
+    assert "To train and generate: bids-odfglow" in waiting
     assert not list(tmp_path.rglob("*glow_param*"))
-    app(bids, tmp_path, "train", "--fold", fold)
-    app(bids, tmp_path, "participant", "--participant-label", label)
+    app_here(bids, tmp_path, "train", "--fold", fold)
+    app_here(bids, tmp_path, "participant", "--participant-label", label)
     assert list(tmp_path.glob(f"{label}/dwi/*glow_param-odf*"))
     assert images(tmp_path).items() <= images(out).items()
 
@@ -113,10 +114,10 @@ def test_a_named_model_marks_its_own_training_scans_and_can_be_sampled(study, tm
     bids, out = study[0], shutil.copytree(study[1], tmp_path / "out")
     seen, unseen = long_labels(out)
     fitted = {path: path.stat().st_mtime_ns for path in out.rglob("*model-tensor*")}
-    app(bids, out, "train", "--participant-label", seen, "--train-steps", 1)
+    app_here(bids, out, "train", "--participant-label", seen, "--train-steps", 1)
     model = out / "models" / "model.safetensors"
-    ran = app(bids, out, "participant", *QUICK, "--model", model, "--samples", 2)
-    assert f"Note on {seen}: The model was trained on this scan" in ran.stdout
+    ran = app_here(bids, out, "participant", *QUICK, "--model", model, "--samples", 2)
+    assert f"Note on {seen}: The model was trained on this scan" in ran
     assert {row["participant_id"] for row in read_tsv(out / "group" / "accuracy.tsv")} == {unseen}
     assert len({path.read_bytes() for path in out.rglob("*desc-sample*.nii.gz")}) == 6
     assert fitted == {path: path.stat().st_mtime_ns for path in fitted}
@@ -136,15 +137,27 @@ def test_a_bad_file_stops_its_participant_alone(study, tmp_path):
     assert len(list(out.glob("sub-*/dwi/*param-fa_dwimap.nii.gz"))) == 2
 
 
-def test_outdated_results_do_not_stay_beside_new_ones(study, tmp_path):
+def test_another_split_replaces_the_models_and_odfs_of_the_last(study, tmp_path):
     bids, out = study[0], shutil.copytree(study[1], tmp_path / "out")
-    app(bids, out, "participant", *QUICK, "--test-fraction", 0.5)
+    app_here(bids, out, "participant", *QUICK, "--test-fraction", 0.5)
     folds = {row["participant_id"]: row["fold"] for row in read_tsv(out / "models" / "folds.tsv")}
     generated = {path.parts[-3] for path in out.glob("sub-*/dwi/*model-glow*")}
     assert generated == {label for label, fold in folds.items() if fold == "0"} != set(folds)
     assert not (out / "models" / "fold-1.safetensors").exists()
+    assert not list(out.rglob("OUTDATED.txt"))
 
-    app(bids, out, "participant", *QUICK[:2], "--model", "none", "--reference-volumes", "all")
-    assert not [path for label in long_labels(out) for path in (out / label).rglob("*model-glow*")]
-    assert not (out / "group" / "accuracy.tsv").exists()
+
+def test_odfs_of_earlier_fits_stay_and_are_marked_until_they_are_replaced(study, tmp_path):
+    bids, out = study[0], shutil.copytree(study[1], tmp_path / "out")
+    label, before = long_labels(out)[0], images(out)
+    app_here(bids, out, "participant", *QUICK, "--model", "none", "--reference-volumes", "all")
     assert len(json.loads(next(out.rglob("*model-csa*.json")).read_text())["Volumes"]) == 65
+    assert all(before[x] == image for x, image in images(out).items() if "model-glow" in x.name)
+    marker = (out / label / "OUTDATED.txt").read_text()
+    assert ("model-glow_param-odf" in marker, "model-csa" in marker) == (True, False)
+    assert "accuracy.tsv" in (out / "group" / "OUTDATED.txt").read_text()
+    assert "<h1>Outdated</h1>" in (out / f"{label}.html").read_text()
+    command("bids-validator-deno", out)
+
+    app_here(bids, out, "participant", *QUICK)
+    assert results_in(out) == results_in(study[1])

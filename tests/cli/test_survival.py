@@ -6,10 +6,10 @@ import pytest
 
 from bids_odfglow.cli.app import main
 from bids_odfglow.flow.training import Trainer
-from bids_odfglow.io.derivatives.receipts import Receipt
 from bids_odfglow.io.files import content_hash
 from bids_odfglow.io.formats.settings_files import read_settings
-from bids_odfglow.records.scans import Fits
+from bids_odfglow.pipeline.finished import finished_fits
+from bids_odfglow.records.scans import ScanName
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.model.recipe import Recipe
@@ -59,7 +59,7 @@ def test_the_logs_say_how_the_results_were_made_and_keep_no_secret(study):
 def test_training_resumes_after_sigterm_and_ends_with_the_same_model(
     study, tmp_path, monkeypatch, device, damaged
 ):
-    fits = Receipt(study / "out", "sub-01", "fit_scan").last_result(Fits)
+    fits = finished_fits(study / "out", ScanName("01"))
     advance, steps = Trainer.advance, []
 
     def train(name):

@@ -1,4 +1,3 @@
-import gzip
 import re
 import shutil
 import subprocess
@@ -64,7 +63,7 @@ def test_a_participant_who_cannot_be_read_does_not_hold_up_the_study(bids, tmp_p
     broken, out = shutil.copytree(bids, tmp_path / "bids"), tmp_path / "out"
     (image,) = broken.glob("sub-03/dwi/*.nii.gz")
     image.write_bytes(image.read_bytes()[: image.stat().st_size // 2])
-    to_do(submit(*SMALL, "--per-task", "4", "--no-group", broken, out))
+    to_do(submit(*SMALL, "--mem", "none", "--per-task", "4", "--no-group", broken, out))
     wait_for(lambda: not queue())
     generated = sorted(path.name[:6] for path in out.glob("sub-*/dwi/*glow_param-odf*.nii.gz"))
     assert generated == ["sub-01", "sub-02", "sub-04"]
@@ -82,6 +81,21 @@ def test_a_dry_run_shows_the_sites_options_and_does_nothing(bids, tmp_path):
     assert "--mem=99G" in group - generate
     assert queue(states="all") == before
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "requests"),
+    [
+        ("--mem none", []),
+        ("--mem-per-cpu 2G", ["--mem-per-cpu=2G"]),
+        ("--sbatch --mem-per-cpu=3G", ["--mem-per-cpu=3G"]),
+    ],
+)
+def test_a_site_may_forbid_mem(bids, tmp_path, options, requests):
+    commands = re.findall(
+        r"sbatch .*", submit(*options.split(), "--dry-run", bids, tmp_path).stdout
+    )
+    assert [re.findall(r"--mem\S*", command) for command in commands] == [requests] * 4
 
 
 def test_the_plugin_submits_only_what_is_missing_and_outlives_a_dead_job(
@@ -113,10 +127,9 @@ def test_the_plugin_submits_only_what_is_missing_and_outlives_a_dead_job(
     made = {name: digest for name, digest in results_in(out).items() if "/dwi/" in name}
     assert len(made) > 20
     assert made.items() <= expected.items()
-    pickles = [gzip.decompress(path.read_bytes()) for path in out.rglob("*.pklz")]
-    assert pickles
+    assert not list(out.rglob("*.pklz"))
     others = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
-    assert not any(b"not-for-the-output-folder" in content for content in (*pickles, *others))
+    assert not any(b"not-for-the-output-folder" in content for content in others)
 
 
 def test_a_job_that_slurm_refuses_is_one_line(bids, tmp_path, capsys):

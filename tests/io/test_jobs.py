@@ -72,7 +72,7 @@ def test_a_job_on_another_host_counts_as_dead_only_after_a_long_silence(tmp_path
     with writing(tmp_path, "file.txt") as other:
         other.kill()
         other.wait()
-    (sign,) = tmp_path.glob("logs/jobs/*/*")
+    (sign,) = tmp_path.glob("logs/jobs/*/*@*")
     sign = sign.rename(sign.with_name("0@elsewhere"))
     run_a_job(tmp_path)
     assert len(leftovers_in(tmp_path)) == 3

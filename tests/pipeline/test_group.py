@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import nibabel as nib
 import numpy as np
@@ -13,9 +14,7 @@ from bids_odfglow.errors import OdfGlowError
 from bids_odfglow.io.bids.dataset import open_dataset
 from bids_odfglow.io.bids.participants import read_participants
 from bids_odfglow.io.formats.gradients import preprocessed_table
-from bids_odfglow.pipeline.engine.nodes import Context
-from bids_odfglow.pipeline.engine.resources import Resources
-from bids_odfglow.pipeline.engine.runner import running
+from bids_odfglow.pipeline.engine import local
 from bids_odfglow.pipeline.group import run_group
 from bids_odfglow.records.scans import Generated
 from bids_odfglow.settings import Settings
@@ -23,6 +22,7 @@ from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.participant.fit import fit_scan
 from bids_odfglow.steps.participant.preprocess import preprocess_scan
+from tests.commands import ThisProcess, runner_for
 
 CPU = torch.device("cpu")
 MEASURES = ("reference", "generated", "analytic", "tensor", "fa")
@@ -36,11 +36,10 @@ def table(path):
     return pd.read_csv(path, sep="\t", na_values="n/a", keep_default_na=False)
 
 
-def run(runner, *results):
-    settings = runner.settings
-    return run_group(
-        runner, read_participants(settings.bids_dir, settings.participants_file), *results
-    )
+def run(settings, *results):
+    participants = read_participants(settings.bids_dir, settings.participants_file)
+    with patch.object(local, "Worker", ThisProcess), runner_for(settings) as runner:
+        return run_group(runner, participants, *results)[0]
 
 
 def fitted(settings):
@@ -75,9 +74,7 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
         Generated(f, *[f.reference] * 3, (), "pretrained", None, index == 12, 0.5)
         for index, f in enumerate(fits)
     ]
-    context = Context(out, tmp_path / "work", Resources.of(settings))
-    with running(settings, context) as runner:
-        result = run(runner, fits[::-1], generated)
+    result = run(settings, fits[::-1], generated)
 
     folder = out / "group" / "sex"
     mask = image(folder / "desc-analysis_mask.nii.gz") > 0
@@ -127,8 +124,7 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     # What only the model, atlas and halves gave must go, and a bad file stops nobody else.
     fits[6].reference.path.write_bytes(b"damaged")
     plain = replace(settings, atlas=(), split_half=False)
-    with running(plain, context) as runner:
-        again = run(runner, fits[:7])
+    again = run(plain, fits[:7])
     assert not [*folder.glob("*generated*"), *folder.glob("*regions*")]
     assert list(table(again.iou)["measure"]) == list(MEASURES[2:])
     assert [failure.participant for failure in again.failures] == ["07"]
@@ -142,20 +138,17 @@ def test_a_cohort_from_its_fits_to_its_maps_and_tables(tmp_path):
     scores = tmp_path / "scores.tsv"
     scores.write_text("participant_id\tscore\n" + "".join(f"{n}\t{n / 4}\n" for n in range(8, 13)))
     second = replace(plain, group_by="score", participants_file=(scores,), permutations=20)
-    with running(second, context) as runner:
-        other = run(runner, fits[7:])
+    other = run(second, fits[7:])
     assert other.space.template.fa.read_bytes() != before[again.space.template.fa]
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
     # The same test again computes nothing.
     stamps = {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")}
-    with running(second, context) as runner:
-        run(runner, fits[7:])
+    run(second, fits[7:])
     assert {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")} == stamps
 
-    # A test with other settings that stops half way leaves nothing of the last one.
+    # A test with other settings that stops half way leaves the last one whole.
     atlas[0].write_bytes(b"damaged")
-    broken = replace(second, permutations=30, atlas=atlas)
-    with running(broken, context) as runner, pytest.raises(OdfGlowError, match="atlas"):
-        run(runner, fits[7:])
-    assert not [*other.folder.glob("*statmap*"), *other.folder.glob("*.tsv")]
+    with pytest.raises(OdfGlowError, match="atlas"):
+        run(replace(second, permutations=30, atlas=atlas), fits[7:])
+    assert {path: path.stat().st_mtime_ns for path in other.folder.rglob("*.*")} == stamps

@@ -7,8 +7,7 @@ import torch
 
 from bids_odfglow.errors import InputError, SettingsError
 from bids_odfglow.pipeline.engine import resources
-from bids_odfglow.pipeline.engine.batch import check_batch
-from bids_odfglow.pipeline.engine.plugin import Plugin, read_plugin
+from bids_odfglow.pipeline.engine.plugins import Plugin, read_plugin
 from bids_odfglow.pipeline.engine.resources import Resources
 from bids_odfglow.settings import Settings
 
@@ -77,7 +76,7 @@ def test_a_plugin_file_made_for_fmriprep_sets_the_limits(tmp_path, encoding):
         ("plugin: [", "not YAML"),
         ('plugin: SLURM\nplugin_args: {sbatch_args: -J "a}', "No closing quotation"),
         ("", "names no Nipype plugin"),
-        ("plugin: SLURMGraph", "use one of SLURM,"),
+        ("plugin: SLURMGraph", "use one that waits for its jobs: .*SGE, SLURM"),
         ("plugin: SLURM\nplugin_args:\nmax_jobs: 2", "belongs, indented, under"),
         ("plugin: SLURM\nplugin_args: {max_jobs: 0}", "max_jobs: Input should be greater than 0"),
         ("plugin: SLURM\nplugin_args: -p short", "plugin_args: Input should be a dict"),
@@ -91,4 +90,4 @@ def test_a_wrong_plugin_file_names_the_cause(tmp_path, text, cause):
 
 def test_a_work_folder_that_would_break_a_batch_script_is_refused():
     with pytest.raises(InputError, match="cannot hold a '"):
-        check_batch(Plugin("SLURM"), Path("/Ann's study"))
+        Plugin("SLURM").check(Path("/Ann's study"))

@@ -2,28 +2,27 @@ import numpy as np
 import torch
 
 from bids_odfglow.io.formats.images import read_mask
-from bids_odfglow.pipeline.engine.nodes import Context
-from bids_odfglow.pipeline.engine.resources import Resources
-from bids_odfglow.pipeline.engine.runner import running
-from bids_odfglow.pipeline.workflows.template import init_template_wf
+from bids_odfglow.pipeline.engine.graph import given
+from bids_odfglow.pipeline.workflows.group import init_template_wf
 from bids_odfglow.records.measures import MEASURES
 from bids_odfglow.records.scans import Generated
 from bids_odfglow.records.template import CommonSpace
 from bids_odfglow.settings import Settings
 from tests.brains import phantom
+from tests.commands import runner_for
 
 
 def test_the_workflow_hands_on_each_measure_that_a_scan_has(tmp_path):
-    out, work = tmp_path / "out", tmp_path / "work"
+    out = tmp_path / "out"
     fits = [phantom(n, 8).written(out, f"0{n}", long=n > 0) for n in (2, 0, 1)]
     odf = fits[0].reference
     generated = [Generated(fits[0], odf, odf, odf, (), "pretrained", None, False, 0.5)]
     settings = Settings(bids_dir=tmp_path, output_dir=out, level="group", nprocs=1, device="cpu")
-    context = Context(out, work, Resources.of(settings))
-    folders = {"folder": out / "group" / "template", "points_folder": work / "points"}
-    workflow = init_template_wf(context, fits, generated, sloppy=True, **folders)
-    with running(settings, context) as runner:
-        (space,) = runner.run(workflow, "Template").of(CommonSpace)
+    workflow = given(
+        init_template_wf(out, 3, sloppy=True), fits=fits, generated=[*generated, None, None]
+    )
+    with runner_for(settings) as runner:
+        (space,) = runner.run("wf", "Template", [workflow]).of(CommonSpace)
 
     assert space.smooth_fwhm == 16
     assert [scan.name.participant for scan in space.normalized] == ["00", "01", "02"]

@@ -13,20 +13,15 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bids_odfglow.cli.app import main
-from bids_odfglow.pipeline.checks import check
-from bids_odfglow.pipeline.run import run_level
+from bids_odfglow.pipeline.finished import finished_participant, finished_test
 from bids_odfglow.pipeline.workflows import report as reporting
-from bids_odfglow.records.scans import Failure
 from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.records import Choices, ParticipantResults, Report
 from bids_odfglow.reports.verdicts import judge
-from bids_odfglow.settings import Settings
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.report import report_group, report_participant
-from bids_odfglow.steps.report_inputs import FinishedResults
-from tests.commands import app, read_tsv
+from tests.commands import app, app_here, read_tsv
 from tests.datasets import scans_of
 
 COLUMN = "<i>arm</i>"
@@ -90,7 +85,7 @@ def reports(out):
 
 
 def results_of(bids, out, label="01"):
-    return FinishedResults(out, None).participant(label, scans_of(bids, label))
+    return finished_participant(out, label, scans_of(bids, label))
 
 
 @pytest.mark.needs("chromium")
@@ -170,7 +165,7 @@ def test_the_buttons_switch_between_before_and_after(study, tmp_path):
 
 @pytest.mark.needs("chromium")
 def test_a_group_page_needs_no_reference_no_model_and_no_groups(study, tmp_path):
-    whole = FinishedResults(study[1], None).study()
+    whole = finished_test(study[1])
     test = replace(
         whole.test,
         contrast=replace(whole.test.contrast, levels=(), covariates=("age",)),
@@ -208,7 +203,7 @@ def test_reports_only_rebuilds_the_same_bytes_and_nothing_else(copy):
 
     # The test no longer describes this participant's results.
     next(out.glob("sub-01/dwi/*glow_param-odf*.nii.gz")).unlink()
-    assert FinishedResults(out, None).study() is None
+    assert finished_test(out) is None
     assert results_of(bids, out).scans[0].accuracies == ()
 
 
@@ -223,7 +218,7 @@ def test_a_job_for_one_participant_writes_the_same_page(copy):
 def test_pages_that_are_up_to_date_need_no_drawing_library():
     script = "import sys, bids_odfglow.pipeline.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "bids_odfglow.pipeline.workflows.report" in loaded
+    assert "bids_odfglow.pipeline.reporting" in loaded
     assert {"matplotlib", "nilearn"}.isdisjoint(loaded)
 
 
@@ -234,28 +229,26 @@ def failing_page(participant: ParticipantResults, choices: Choices) -> Report:
 def test_a_page_that_fails_costs_no_result(copy, monkeypatch):
     bids, out = copy
     monkeypatch.setattr(reporting, "report_participant", failing_page)
-    options = {"correction": "none", "model": "none", "nprocs": 1, "skip_bids_validation": True}
-    settings = Settings(
-        bids_dir=bids, output_dir=out, level="participant", participant_label=("01",), **options
-    )
-    results = run_level(settings, check(settings))
-    assert len(results.fits) == 1
-    assert results.failures == [Failure("01", "only its report failed: no ink")]
+    (out / "sub-01.html").unlink()
+    printed = app_here(bids, out, "participant", "--participant-label", "01", status=1)
+    assert "Fitted 1 scan and generated 1" in printed
+    assert "sub-01 failed: only its report failed: no ink" in printed
 
 
 def failing_methods(participants: tuple, choices: Choices, test: object) -> Report:
     raise OSError("no ink")
 
 
-def test_a_run_fails_without_its_methods_and_says_when_the_p_maps_are_outdated(
-    copy, monkeypatch, capsys
-):
+@pytest.mark.needs("chromium")
+def test_a_run_fails_without_its_methods_and_marks_what_it_has_outdated(copy, monkeypatch):
     monkeypatch.setattr(reporting, "report_methods", failing_methods)
-    options = "--participant-label 01 --dti-directions 14 --nprocs 1 --skip-bids-validation"
-    assert main([*map(str, copy), "participant", *options.split()]) == 1
-    printed = capsys.readouterr()
-    assert "the p-maps are of earlier results" in printed.out
-    assert "error: the results are complete, but a report is not: no ink" in printed.err
+    options = "--participant-label 01 --dti-directions 14"
+    printed = app_here(*copy, "participant", *options.split(), status=1)
+    assert "error: the results are complete, but a report is not: no ink" in printed
+    with opened(copy[1] / "group.html") as page:
+        top = page.locator("main > :first-child")
+        expect(top).to_contain_text("Outdated")
+        expect(top).to_contain_text("a file in sub-01 has changed")
 
 
 def test_the_methods_say_what_ran_and_cite_only_that(study):

@@ -13,7 +13,8 @@ esac
 
 # A container is not shown the job's variables.
 set -- "$@" --nprocs "$SLURM_CPUS_PER_TASK"
-if ((${SLURM_MEM_PER_NODE:-0})); then set -- "$@" --mem "$SLURM_MEM_PER_NODE"; fi
+megabytes=${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * SLURM_CPUS_PER_TASK))}
+if ((megabytes)); then set -- "$@" --mem "$megabytes"; fi
 if [[ ${CUDA_VISIBLE_DEVICES:-} ]]; then
     export {APPTAINER,SINGULARITY}ENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"
 fi

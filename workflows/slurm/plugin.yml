@@ -6,3 +6,5 @@ plugin_args:
   # For the steps that use a GPU, with --device cuda.
   gpu_sbatch_args: --gres=gpu:1
   max_jobs: 200
+  # Set to false where the site forbids --mem.
+  request_memory: true

@@ -16,7 +16,8 @@ The same command again submits only what is missing or outdated.
   --gpu-partition NAME    for training (default: --partition)
   --gres TEXT             for training, or `none` to train on CPUs (default: gpu:1)
   --cpus N                for each job (default: 4)
-  --mem SIZE              for each job (default: 16G)
+  --mem SIZE              for each job, or `none` where the site forbids it (default: 16G)
+  --mem-per-cpu SIZE      in place of --mem
   --time TIME             for each job (default: 12:00:00)
   --per-task N            participants in an array task (default: as few as 1,000 tasks allow)
   --max-running N         array tasks at once (default: 200)
@@ -35,7 +36,7 @@ fail() {
 
 declare -A option=(
     [image]="" [container-flags]="" [account]="" [partition]="" [gpu-partition]="" [gres]=gpu:1
-    [cpus]=4 [mem]=16G [time]=12:00:00 [per-task]="" [max-running]=200 [sbatch]=""
+    [cpus]=4 [mem]=16G [mem-per-cpu]="" [time]=12:00:00 [per-task]="" [max-running]=200 [sbatch]=""
     [fit-sbatch]="" [train-sbatch]="" [generate-sbatch]="" [group-sbatch]=""
 )
 dry_run="" last_level=group folders=()
@@ -69,7 +70,7 @@ for name in cpus per-task max-running; do
 done
 for word in "$@"; do
     case ${word//_/-} in
-    --participant-label* | --fold | --fold=* | --device* | --use-plugin* | --dry-run)
+    --participant-label* | --fold | --fold=* | --device* | --use-plugin* | --dry-run | --print-plan)
         fail "submit.sh sets ${word%%=*} for each job, so leave it out after --"
         ;;
     esac
@@ -101,12 +102,12 @@ if [[ ${option[image]} && -z $dry_run ]]; then
     mkdir -p "$out"
 fi
 choose_app
-plan=$("${app[@]}" "$bids" "$out" "$last_level" "$@" --device cpu --dry-run) || true
-grep -E '^(error: |--sloppy )' <<<"$plan" >&2 || true
+plan=$("${app[@]}" "$bids" "$out" "$last_level" "$@" --device cpu --print-plan) || true
 
 # The participants, or the folds, of the plan's scans whose next stage matches a pattern.
-participants() { sed -nE "s/^ +sub-([^_ ]+).* ($1)\$/\1/p" <<<"$plan" | sort -u; }
-folds() { sed -nE "s/^ +sub-.* fold-([0-9]+) +($1)\$/\1/p" <<<"$plan" | sort -un; }
+scans() { awk -F '\t' -v stage="^($1)\$" '$1 == "scan" && $5 ~ stage' <<<"$plan"; }
+participants() { scans "$1" | cut -f 3 | sort -u; }
+folds() { scans "$1" | cut -f 4 | sed -nE 's/^fold-([0-9]+)$/\1/p' | sort -un; }
 [[ $(participants '.*') ]] || exit 1
 
 if [[ -s $records/queued ]]; then
@@ -122,7 +123,7 @@ if [[ -z $dry_run ]]; then
     mkdir -p "$batch"
     : >"$records/queued"
     # Every job takes the plan's settings, whatever its level and whatever is edited meanwhile.
-    sed -n '/^# The settings/,$p' <<<"$plan" >"$batch/settings.toml"
+    sed -n 's/^setting\t//p' <<<"$plan" >"$batch/settings.toml"
 fi
 
 # submit STAGE LINES: an array over the participants or folds in the lines.
@@ -137,7 +138,7 @@ submit() {
     local command=(
         sbatch --parsable "--job-name=odfglow-$stage" "--output=$batch/$stage-%a.log"
         "--array=0-$(((${#items[@]} - 1) / size))%${option[max-running]}"
-        "--cpus-per-task=${option[cpus]}" "--mem=${option[mem]}" "--time=${option[time]}"
+        "--cpus-per-task=${option[cpus]}" "--time=${option[time]}"
     )
     choose_app
     if [[ $stage == train && ${option[gres]} != none ]]; then
@@ -151,6 +152,11 @@ submit() {
     local dependency=afterany:$previous${training:+,afterok:$training}
     [[ -z $previous ]] || command+=("--dependency=$dependency" --kill-on-invalid-dep=yes)
     read -ra extra <<<"${option[sbatch]} ${option[${stage/summary/group}-sbatch]}"
+    # sbatch refuses two kinds of request for memory.
+    if [[ " ${extra[*]:-}" =~ \ --mem([-=\ ]) ]]; then :
+    elif [[ ${option[mem-per-cpu]} ]]; then command+=("--mem-per-cpu=${option[mem-per-cpu]}")
+    elif [[ ${option[mem]} != none ]]; then command+=("--mem=${option[mem]}")
+    fi
     local level=participant
     [[ $stage != train && $stage != group ]] || level=$stage
     command+=(

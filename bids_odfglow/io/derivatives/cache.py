@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,6 +67,9 @@ class Stored:
     """The hashes of new files, while they are being put in place."""
 
 
+_STORED = TypeAdapter(Stored)
+
+
 @dataclass(frozen=True, order=True)
 class Entry:
     out: Path
@@ -87,7 +90,7 @@ class Entry:
 
     def read(self) -> Stored:
         try:
-            return _adapter(Stored).validate_python(json.loads(self.path.read_bytes()))
+            return _STORED.validate_json(self.path.read_bytes())
         # A host that loses power can leave a file empty, although it was written whole.
         except (FileNotFoundError, ValueError):
             return Stored()
@@ -235,9 +238,9 @@ def map_paths(value: Any, function: Callable[[Path], object]) -> Any:
     """A copy of a record, with every path in it passed through a function."""
     if isinstance(value, Path):
         return function(value)
-    if is_dataclass(value):
+    if hasattr(value, "__dataclass_fields__"):
         twin = copy.copy(value)
-        twin.__dict__.update(map_paths(value.__dict__, function))
+        vars(twin).update(map_paths(vars(value), function))
         return twin
     if isinstance(value, dict):
         return {key: map_paths(item, function) for key, item in value.items()}

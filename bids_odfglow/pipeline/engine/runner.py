@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import networkx
 from nipype import Node, Workflow
+from nipype.pipeline.engine.utils import topological_sort
 from nipype.pipeline.plugins.base import PluginBase
 from nipype.utils.filemanip import loadpkl
 from threadpoolctl import threadpool_limits
@@ -118,10 +118,11 @@ class Runner:
                 _log.debug("Finished %s", node.itername)
 
         workflow.base_dir, plugin._status_callback = folder, note
+        # Nipype's crash files hold every input, and it fails to write one for a killed node.
+        plugin._report_crash = lambda node, result=None: None
         workflow.config["execution"] |= {
             "create_report": False,
             "remove_unnecessary_outputs": False,
-            "crashdump_dir": folder,
             "poll_sleep_duration": 0 if isinstance(plugin, LocalPlugin) else _POLL_SECONDS,
             "job_finished_timeout": read_plugin(
                 self.settings.use_plugin
@@ -172,7 +173,7 @@ def running(settings: Settings, resources: Resources, job: Job) -> Iterator[Runn
 class _LookUpPlugin(PluginBase):  # type: ignore[misc]
     def run(self, graph: Any, config: Any, updatehash: bool = False) -> None:
         found = set[Node]()
-        for node in networkx.topological_sort(graph):
+        for node in topological_sort(graph)[0]:
             if found.issuperset(graph.predecessors(node)) and node.is_cached()[0]:
                 found.add(node)
                 self._status_callback(node, "end")
@@ -181,9 +182,10 @@ class _LookUpPlugin(PluginBase):  # type: ignore[misc]
 def _stop_of(node: Node) -> Stop:
     """As the step recorded it or, if it could not, from the error that the plugin is handling."""
     error = sys.exception()
-    for path in Path(node.output_dir()).glob("[cr]*.pklz"):
+    # A batch plugin renames the result of a job that failed.
+    for name in (f"result_{node.name}.pklz", "crashstore.pklz"):
         with suppress(AttributeError, OSError):
-            saved = loadpkl(path)
+            saved = loadpkl(Path(node.output_dir(), name))
             stop: Stop = (saved["result"] if isinstance(saved, dict) else saved).runtime.stop
             return stop
     return Stop.of(error or OdfGlowError("its job ended without a result"))

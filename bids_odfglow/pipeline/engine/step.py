@@ -54,12 +54,13 @@ class Stop:
 class _Inputs(base.DynamicTraitedSpec):  # type: ignore[misc]
     # Nipype knows a GPU node by an input of this name.
     use_gpu = base.traits.Bool(False, usedefault=True)
-    rests_on = base.traits.Any(None, desc="results that the step depends on through working files")
+    rests_on = base.traits.Any(None, usedefault=True)
+    """The results that the step depends on, if its arguments name only working files."""
 
     def __deepcopy__(self, memo: object) -> Self:
         """Records are frozen, and Nipype would copy each of them six times."""
         twin = type(self)()
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
     def get_hashval(self, hash_method: str | None = None) -> tuple[list[str], str]:

@@ -25,12 +25,12 @@ class Normalizer:
         fits: Fits,
         registered: Registered,
         coverage: Coverage,
-        fwhm: float,
+        fwhm: float | None,
         device: torch.device,
     ) -> None:
         self._mask = read_mask(coverage.mask).to(device)
         self._resampler = read_resampler(registered.warp, self._mask, fits.scan.mask)
-        self._fwhm_voxels = (fwhm / read_grid(coverage.mask).spacing).tolist()
+        self._fwhm_voxels = (_fwhm(fwhm, coverage) / read_grid(coverage.mask).spacing).tolist()
 
     def points(self, measure: Measure, values: Tensor) -> Tensor:
         moved = measure.kind.resample(self._resampler, by_blocks(measure.convert, values))
@@ -47,7 +47,7 @@ def normalize_scan(
     device: torch.device,
 ) -> Normalized:
     """Move every measure by the same warp, and smooth it within the analysis mask."""
-    normalizer = Normalizer(fits, registered, coverage, _fwhm(smooth_fwhm, coverage), device)
+    normalizer = Normalizer(fits, registered, coverage, smooth_fwhm, device)
     brain, files = read_mask(fits.scan.mask), {}
     for name, measure in MEASURES.items():
         if image := measure.source(fits, generated):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.harness import Row, budget, measure
 from bids_odfglow.pipeline.checks import check
 from bids_odfglow.pipeline.engine.graph import given
 from bids_odfglow.pipeline.engine.runner import Runner

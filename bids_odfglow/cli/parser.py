@@ -77,7 +77,7 @@ def _add_inputs(parser: Parser) -> None:
     )
     add("bids_filter_file", "a JSON file of entities to keep", type=Path, metavar="FILE")
     add("bids_database_dir", "a pybids index of the dataset", type=Path, metavar="DIR")
-    add("skip_bids_validation", "do not run the BIDS validator")
+    add("skip_bids_validation", "do not check the images' names")
     add("participants_file", "further tables, joined on the id", type=Path, metavar="FILE")
     add(
         "family",

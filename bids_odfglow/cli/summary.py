@@ -10,6 +10,7 @@ from statistics import fmean
 from bids_odfglow.cli.choices import planned_settings, remembered_file
 from bids_odfglow.cli.terminal import log
 from bids_odfglow.diffusion.short_scan import describe_protocol
+from bids_odfglow.errors import listed
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
 from bids_odfglow.pipeline.outdated import departed
@@ -18,7 +19,7 @@ from bids_odfglow.records.scans import Accuracy, Failure, Identity
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.participant.evaluate import METHODS
 
-_MOST_NAMED, _MOST_PLACES = 3, 10
+_MOST_PLACES = 10
 _IOU_COLUMNS = ("measure", "iou", "iou_chance", "iou_pfwe", "iou_ptfce")
 
 
@@ -31,7 +32,7 @@ def opening(settings: Settings, checked: Checked) -> str:
     ]
     failed = {failure.participant for failure in checked.failures}
     if empty := [f"sub-{x}" for x in plan.participants if not plan.scans(x) and x not in failed]:
-        lines.append(f"No diffusion data: {_some(empty)}.")
+        lines.append(f"No diffusion data: {listed(empty)}.")
     if settings.level != "train" and settings.model == "auto" and not plan.cross_fitting:
         lines.append("Fewer than two families have long scans, so the pretrained model is used.")
     if settings.sloppy:
@@ -161,9 +162,9 @@ def _group(results: Results) -> str:
 def _outdated(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
     places = defaultdict(list)
     for place, reasons in results.outdated.items():
-        places[_some(reasons)].append(place)
+        places[listed(reasons)].append(place)
     for why, found in places.items():
-        yield f"Outdated, as {why}: {_some(found, _MOST_PLACES)}"
+        yield f"Outdated, as {why}: {listed(found, _MOST_PLACES)}"
     if labels := departed(checked.plan):
         out, names = settings.output_dir, [f"sub-{x}{end}" for x in labels for end in ("", ".html")]
         outputs = ", ".join(name for name in names if (out / name).exists())
@@ -176,7 +177,8 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
     command = shlex.join(["bids-odfglow", str(settings.bids_dir), str(out)])
     again = f"{command} participant --config-file {shlex.quote(str(remembered_file(out)))}"
     if pages := results.reports:
-        yield f"Reports: {pages[0]}" + f" and {len(pages) - 1} more beside it" * (len(pages) > 1)
+        others = f" and {len(pages) - 1} more beside it" if pages[1:] else ""
+        yield f"Reports: {pages[0]}{others}"
     if not results.fits:
         return
     fitted = _count(len(results.fits), "scan")
@@ -186,10 +188,10 @@ def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iter
     elif settings.level == "train" and results.models:
         model = results.models[0].path
         yield f"Model: {model}"
-        use = f" --model {shlex.quote(str(model))}" * (settings.fold is None)
+        use = f" --model {shlex.quote(str(model))}" if settings.fold is None else ""
         yield f"Next: {again}{use}"
     elif results.waiting:
-        yield f"No model is trained yet for {_some(list(map(str, results.waiting)))}."
+        yield f"No model is trained yet for {listed(list(map(str, results.waiting)))}."
         yield f"To train and generate: {again}"
     elif len(checked.plan.dataset.participants) > 1:
         yield f"Next: {command} group --group-by COLUMN"
@@ -200,16 +202,11 @@ def _notes(notes: Iterable[tuple[str, str]]) -> list[str]:
     concerned = defaultdict(list)
     for name, note in notes:
         concerned[note].append(name)
-    return [f"Note on {_some(names)}: {note}" for note, names in concerned.items()]
-
-
-def _some(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    shown = ", ".join(names[:most])
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+    return [f"Note on {listed(names)}: {note}" for note, names in concerned.items()]
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _rounded(cell: str) -> str:

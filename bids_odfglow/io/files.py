@@ -81,7 +81,7 @@ def explain(error: Exception) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     place = f"{error.filename}: " if error.filename else ""
-    advice = "; make room, and the same command goes on from here" * is_disk_full(error)
+    advice = "; make room, and the same command goes on from here" if is_disk_full(error) else ""
     return f"{place}{error.strerror}{advice}"
 
 

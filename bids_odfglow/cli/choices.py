@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bids_odfglow.errors import SettingsError, listed
-from bids_odfglow.io.derivatives.jobs import locked
+from bids_odfglow.io.files import locked
 from bids_odfglow.io.formats.settings_files import read_settings, settings_text, write_settings
 from bids_odfglow.settings import (
     GROUP_FIELDS,

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and knowing them by their content."""
+"""Writing files whole or not at all, locking them, and knowing them by their content."""
 
 import errno
 import hashlib
@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+
+from filelock import FileLock
 
 from bids_odfglow.errors import InputError
 
@@ -53,6 +55,24 @@ def holding_back(is_held: Callable[[Path], bool]) -> Iterator[dict[Path, Path]]:
         _place.reset(before)
         for hidden in held.values():
             hidden.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock against other processes. Without `wait`, a held one raises `TimeoutError`."""
+    # A lock that is only a file's existence would outlive a killed job, and hang the next.
+    lock = FileLock(path, blocking=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            advice = "choose a folder on another, or ask for it to be mounted with flock"
+            raise InputError(path.parent, f"its file system has no file locks; {advice}") from error
+        raise
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def check_writable(folder: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bids_odfglow.io.derivatives.jobs import locked
+from bids_odfglow.io.files import locked
 
 card_locks = ContextVar[tuple[Path, ...]]("card_locks", default=())
 """A lock file for each card that this process shares with others."""

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal
 
 from bids_odfglow.io.derivatives.cache import checksum
-from bids_odfglow.io.derivatives.jobs import Claim, Job, job_in, locked, remove_work
+from bids_odfglow.io.derivatives.jobs import Claim, Job, job_in, remove_work
 from bids_odfglow.io.derivatives.names import describe_dataset
+from bids_odfglow.io.files import locked
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.engine.runner import Runner, running
 from bids_odfglow.pipeline.levels import Levels, Results

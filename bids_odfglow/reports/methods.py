@@ -59,7 +59,7 @@ def describe_methods(
         f"at random seed {choices.seed}."
     )
     paragraphs = (
-        SLOPPY * choices.sloppy,
+        SLOPPY if choices.sloppy else "",
         f"{opening} {of_each(lambda scan: _preprocessing(scan, choices))} {of_each(_fitting)}",
         of_each(_generation),
         " ".join(_registration(test)) if test else "",
@@ -76,7 +76,8 @@ def _preprocessing(scan: ScanResults, choices: Choices) -> Iterator[str]:
     elif choices.input_type == "hcpya":
         yield f"Images had been preprocessed by the HCP's pipelines {_cite('glasser2013')}"
     elif correction == "fsl":
-        topup = f"topup {_cite('andersson2003')} and " * (SUSCEPTIBILITY in sidecar["CorrectedFor"])
+        had_field = SUSCEPTIBILITY in sidecar["CorrectedFor"]
+        topup = f"topup {_cite('andersson2003')} and " if had_field else ""
         eddy = f"eddy {_cite('andersson2016eddy', 'andersson2016outliers')}"
         yield f"Images were corrected for {effects} with FSL's {topup}{eddy}"
     elif correction == "builtin" and effects:

@@ -95,7 +95,7 @@ class ScanFigures:
         within = min(count, self._volumes_at_hand)
         shifts = np.abs(np.hstack([motion.translations, 50 * motion.rotations])).sum(1)
         furthest = int(np.nan_to_num(shifts[:within]).argmax())
-        among = f" of the first {within}" * (within < len(self.table))
+        among = f" of the first {within}" if within < len(self.table) else ""
         titles = {furthest: f", the furthest moved{among}", 0: ""}
         return [
             Correction(

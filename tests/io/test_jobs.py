@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.derivatives.jobs import job_in, locked, remove_work
-from bids_odfglow.io.files import replacing
+from bids_odfglow.io.derivatives.jobs import job_in, remove_work
+from bids_odfglow.io.files import locked, replacing
 from tests.outputs import leftovers_in
 
 WRITER = """
@@ -21,6 +21,7 @@ import sys
 from pathlib import Path
 from bids_odfglow.io.files import replacing
 from bids_odfglow.io.derivatives.jobs import job_in
+from bids_odfglow.io.files import locked
 
 out = Path(sys.argv[1])
 with job_in(out, out / "work") as job, replacing(out / sys.argv[2]) as partial:

@@ -20,8 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.derivatives.jobs import locked
-from bids_odfglow.io.files import content_hash, holding_back, write_text
+from bids_odfglow.io.files import content_hash, holding_back, locked, write_text
 
 CACHE = Path("logs", "receipts")
 BANNER = re.compile(r'<section id="outdated".*?</section>', re.DOTALL)

@@ -1,10 +1,9 @@
-"""How jobs share an output folder: locks, signs of life, and clearing up after the dead.
+"""How jobs share an output folder: claims, signs of life, and clearing up after the dead.
 
 Each process at work for a job holds a locked file, its sign, in OUT/logs/jobs/<job>. The system
 drops the lock when the process dies, however it dies.
 """
 
-import errno
 import json
 import logging
 import os
@@ -18,10 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from bids_odfglow.errors import InputError
-from bids_odfglow.io.files import PARTIAL, write_json, writer
+from bids_odfglow.io.files import PARTIAL, locked, write_json, writer
 
 CHECKPOINTS = "checkpoints"
 """Within the work folder."""
@@ -32,24 +28,6 @@ _RETRY_SECONDS = 1
 _CLAIM = "claim.json"
 
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Hold a lock against other processes. Without `wait`, a held one raises `TimeoutError`."""
-    # A lock that is only a file's existence would outlive a killed job, and hang the next.
-    lock = FileLock(path, blocking=wait, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except OSError as error:
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            advice = "choose a folder on another, or ask for it to be mounted with flock"
-            raise InputError(path.parent, f"its file system has no file locks; {advice}") from error
-        raise
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @dataclass(frozen=True)

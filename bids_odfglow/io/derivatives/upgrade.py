@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from bids_odfglow.io.derivatives.cache import CACHE, Entry, Key, Stored, checksum, entries
-from bids_odfglow.io.derivatives.jobs import locked
 from bids_odfglow.io.derivatives.outdated import LABELS, Labels
-from bids_odfglow.io.files import content_hash, write_text
+from bids_odfglow.io.files import content_hash, locked, write_text
 from bids_odfglow.stats.variables import category
 
 _FILE = re.compile(r'"([^"]+) sha256:(\w{64})"')

@@ -12,6 +12,7 @@ from bids_odfglow.geometry.matrices import congruence
 from bids_odfglow.geometry.odf import ROOT_SPHERE
 from bids_odfglow.io.formats.atlas import labels_on_template
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.records.measures import MEASURES, SCALAR, Measure
 from bids_odfglow.steps.group.normalize import normalize_scan
 from bids_odfglow.steps.group.template import find_coverage, make_template, register_scan
 from tests.brains import phantom
@@ -83,6 +84,14 @@ def test_a_turned_head_gives_the_same_points(fits, template, registered, tmp_pat
         torch.from_numpy(np.load(first.points[x])) for x in ("reference", "analytic")
     )
     assert ROOT_SPHERE.distance(reference, analytic).mean() < 1e-3
+
+
+def test_a_new_measure_is_one_row(fits, template, registered, tmp_path, monkeypatch):
+    row = Measure("twice FA", SCALAR, lambda scan, _: scan.short_fa, lambda fa: 2 * fa)
+    monkeypatch.setitem(MEASURES, "doubled", row)
+    coverage = find_coverage(template, registered, tmp_path)
+    points = normalize_scan(fits[0], None, registered[0], coverage, None, tmp_path, CPU).points
+    assert np.load(points["doubled"]) == pytest.approx(2 * np.load(points["fa"]), abs=1e-5)
 
 
 def test_a_failed_scan_is_named_and_a_slab_limits_the_mask(template, registered, tmp_path):

@@ -80,7 +80,7 @@ def compare_groups(
         "Levels": contrast.levels,
         "Covariates": contrast.covariates,
         "Participants": len(contrast.members),
-        "Relabellings": len(drawn),
+        "Permutations": len(drawn),
         "Exact": drawn.exact,
         "RandomSeed": seed,
         "Space": MNI_SPACE if space.template.in_mni else "study",

@@ -77,7 +77,7 @@ def _add_inputs(parser: Parser) -> None:
     )
     add("bids_filter_file", "a JSON file of entities to keep", type=Path, metavar="FILE")
     add("bids_database_dir", "a pybids index of the dataset", type=Path, metavar="DIR")
-    add("skip_bids_validation", "do not run the BIDS validator")
+    add("skip_bids_validation", "do not check the images' names")
     add("participants_file", "further tables, joined on the id", type=Path, metavar="FILE")
     add(
         "family",
@@ -163,7 +163,8 @@ def _add_run(parser: Parser) -> None:
     add("random_seed", "of draws, folds, training and permutations", metavar="N")
     add("sloppy", "very short training and registration, for trials only")
     add("dry_run", "list what was found and what would be done")
+    add("print_plan", "a dry run that prints tab-separated records, for scripts")
     add("reports_only", "only write the reports of finished work")
     add("write_graph", "write each workflow's graph to OUT/logs")
     add("stop_on_first_crash", "stop when any participant fails")
-    add("verbose", "log each step, and keep the nodes' folders", "-v", action="count")
+    add("verbose", "log each step, and keep the nodes' logs", "-v", action="count")

@@ -5,18 +5,21 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from bids_odfglow.cli.choices import planned_settings, remembered_file
+from bids_odfglow.cli.terminal import log
 from bids_odfglow.diffusion.short_scan import describe_protocol
+from bids_odfglow.errors import listed
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.levels import Results
-from bids_odfglow.pipeline.remaining import next_stages
+from bids_odfglow.pipeline.outdated import departed
+from bids_odfglow.pipeline.run import next_stages
 from bids_odfglow.records.scans import Accuracy, Failure, Identity
+from bids_odfglow.reports.tables import mean_scores, scores_by_method
 from bids_odfglow.settings import Settings
 from bids_odfglow.steps.participant.evaluate import METHODS
 
-_MOST_NAMED = 3
+_MOST_PLACES = 10
 _IOU_COLUMNS = ("measure", "iou", "iou_chance", "iou_pfwe", "iou_ptfce")
 
 
@@ -29,7 +32,7 @@ def opening(settings: Settings, checked: Checked) -> str:
     ]
     failed = {failure.participant for failure in checked.failures}
     if empty := [f"sub-{x}" for x in plan.participants if not plan.scans(x) and x not in failed]:
-        lines.append(f"No diffusion data: {_some(empty)}.")
+        lines.append(f"No diffusion data: {listed(empty)}.")
     if settings.level != "train" and settings.model == "auto" and not plan.cross_fitting:
         lines.append("Fewer than two families have long scans, so the pretrained model is used.")
     if settings.sloppy:
@@ -38,13 +41,10 @@ def opening(settings: Settings, checked: Checked) -> str:
 
 
 def describe_plan(settings: Settings, checked: Checked) -> str:
-    plan, stages = checked.plan, next_stages(settings, checked)
+    plan, stages = checked.plan, next_stages(checked)
     rows = [["scan", "runs", "volumes", "kind", "model", "next"]]
     for planned in plan.chosen:
-        model = "pretrained" if settings.model == "auto" else Path(settings.model).name
-        if plan.cross_fitting:
-            fold = plan.folds[planned.name.participant]
-            model = "none (trained on)" if fold is None else f"fold-{fold}"
+        model = _model_of(checked, planned.name.participant)
         kind = "long" if planned.is_long else "short"
         volumes = f"{planned.table.b0.sum()} b0, {describe_protocol(planned.table)}"
         runs = str(len(planned.scan.runs))
@@ -69,6 +69,28 @@ def describe_plan(settings: Settings, checked: Checked) -> str:
     return "\n".join(lines)
 
 
+def plan_records(settings: Settings, checked: Checked) -> str:
+    """Lines of `scan NAME LABEL MODEL STAGE`, then of `setting TOML`, separated by tabs."""
+    for line in (opening(settings, checked), *failure_lines(checked.failures)):
+        log.info(line)
+    scans = (
+        ("scan", str(name), name.participant, _model_of(checked, name.participant), stage)
+        for name, stage in next_stages(checked).items()
+    )
+    stated = (("setting", line) for line in planned_settings(settings).splitlines())
+    return "\n".join(map("\t".join, (*scans, *stated)))
+
+
+def _model_of(checked: Checked, label: str) -> str:
+    model = checked.plan.settings.of(label).model
+    if model != "auto":
+        return Path(model).name
+    if not checked.plan.cross_fitting:
+        return "pretrained"
+    fold = checked.plan.folds[label]
+    return "none (trained on)" if fold is None else f"fold-{fold}"
+
+
 def closing(settings: Settings, checked: Checked, results: Results) -> str:
     notes = [
         *((str(name), note) for name, fits in results.fits.items() for note in fits.scan.notes),
@@ -80,6 +102,7 @@ def closing(settings: Settings, checked: Checked, results: Results) -> str:
         _accuracy(results.accuracies),
         _identity(results.identity),
         _group(results),
+        "\n".join(_outdated(settings, checked, results)),
         "\n".join(_whereabouts(settings, checked, results)),
     ]
     return "\n" + "\n\n".join(filter(None, paragraphs))
@@ -91,20 +114,19 @@ def failure_lines(failures: Sequence[Failure]) -> list[str]:
 
 
 def _accuracy(accuracies: Sequence[Accuracy]) -> str:
-    if not accuracies:
+    formats = {
+        "distance": ".4f",
+        "paper_error": ".2e",
+        "acc": ".3f",
+        "fod_acc": ".3f",
+        "fod_f1": ".3f",
+    }
+    rows, means = [["method", "scans", *formats]], mean_scores(accuracies, METHODS)
+    for method, scores in scores_by_method(accuracies, METHODS).items():
+        cells = (format(getattr(means[method], name), form) for name, form in formats.items())
+        rows.append([method, str(len(scores)), *(cell.replace("nan", "n/a") for cell in cells)])
+    if not means:
         return ""
-    rows = [["method", "scans", "distance", "paper_error", "acc"]]
-    for method in METHODS:
-        if scores := [s for each in accuracies for s in each.scores if s.method == method]:
-            rows.append(
-                [
-                    method,
-                    str(len(scores)),
-                    f"{fmean(score.distance for score in scores):.4f}",
-                    f"{fmean(score.paper_error for score in scores):.2e}",
-                    f"{fmean(score.acc for score in scores):.3f}".replace("nan", "n/a"),
-                ]
-            )
     return f"Mean agreement with the references of held-out scans:\n{table(rows)}"
 
 
@@ -136,27 +158,39 @@ def _group(results: Results) -> str:
     return text
 
 
+def _outdated(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
+    places = defaultdict(list)
+    for place, reasons in results.outdated.items():
+        places[listed(reasons)].append(place)
+    for why, found in places.items():
+        yield f"Outdated, as {why}: {listed(found, _MOST_PLACES)}"
+    if labels := departed(checked.plan):
+        out, names = settings.output_dir, [f"sub-{x}{end}" for x in labels for end in ("", ".html")]
+        outputs = ", ".join(name for name in names if (out / name).exists())
+        yield f"No longer in the dataset, but still in {out}: {outputs}"
+        yield f"To remove every trace: {shlex.join(['odfglow', 'remove', str(out), *labels])}"
+
+
 def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:
     out = settings.output_dir
     command = shlex.join(["bids-odfglow", str(settings.bids_dir), str(out)])
     again = f"{command} participant --config-file {shlex.quote(str(remembered_file(out)))}"
     if pages := results.reports:
-        yield f"Reports: {pages[0]}" + f" and {len(pages) - 1} more beside it" * (len(pages) > 1)
+        others = f" and {len(pages) - 1} more beside it" if pages[1:] else ""
+        yield f"Reports: {pages[0]}{others}"
     if not results.fits:
         return
     fitted = _count(len(results.fits), "scan")
     yield f"Fitted {fitted} and generated {len(results.generated)}: {out}"
-    if results.outdated_test:
-        yield "group.html and the p-maps are of earlier results; run the group level again."
     if results.group:
         yield f"P-maps and tables: {results.group.folder}"
     elif settings.level == "train" and results.models:
         model = results.models[0].path
         yield f"Model: {model}"
-        use = f" --model {shlex.quote(str(model))}" * (settings.fold is None)
+        use = f" --model {shlex.quote(str(model))}" if settings.fold is None else ""
         yield f"Next: {again}{use}"
     elif results.waiting:
-        yield f"No model is trained yet for {_some(list(map(str, results.waiting)))}."
+        yield f"No model is trained yet for {listed(list(map(str, results.waiting)))}."
         yield f"To train and generate: {again}"
     elif len(checked.plan.dataset.participants) > 1:
         yield f"Next: {command} group --group-by COLUMN"
@@ -167,16 +201,11 @@ def _notes(notes: Iterable[tuple[str, str]]) -> list[str]:
     concerned = defaultdict(list)
     for name, note in notes:
         concerned[note].append(name)
-    return [f"Note on {_some(names)}: {note}" for note, names in concerned.items()]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return [f"Note on {listed(names)}: {note}" for note, names in concerned.items()]
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _rounded(cell: str) -> str:

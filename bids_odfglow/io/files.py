@@ -1,14 +1,16 @@
-"""Writing files whole or not at all, and knowing them by their content."""
+"""Writing files whole or not at all, locking them, and knowing them by their content."""
 
 import errno
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+
+from filelock import FileLock
 
 from bids_odfglow.errors import InputError
 
@@ -17,6 +19,7 @@ writer = ContextVar("writer", default="")
 """The job that is writing. Partial files bear its name, so that a dead job's can be told apart."""
 
 _PROBE_BYTES = 2**20
+_place = ContextVar[Callable[[Path, Path], object]]("place", default=Path.replace)
 
 
 @contextmanager
@@ -26,13 +29,50 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{PARTIAL}-{writer.get()}-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
-        partial.replace(path)
+        _place.get()(partial, path)
     except Exception as error:
         if full := error if is_disk_full(error) else _refusal_to_grow(partial):
             raise OSError(full.args[0], full.args[1], str(path)) from error
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding_back(is_held: Callable[[Path], bool]) -> Iterator[dict[Path, Path]]:
+    """Files that are written in the block stay hidden, for the caller to put in place together."""
+    held: dict[Path, Path] = {}
+
+    def place(partial: Path, path: Path) -> None:
+        if is_held(path):
+            path = held.setdefault(path, partial.with_name(f"{partial.name}.whole"))
+        partial.replace(path)
+
+    before = _place.set(place)
+    try:
+        yield held
+    finally:
+        _place.reset(before)
+        for hidden in held.values():
+            hidden.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock against other processes. Without `wait`, a held one raises `TimeoutError`."""
+    # A lock that is only a file's existence would outlive a killed job, and hang the next.
+    lock = FileLock(path, blocking=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            advice = "choose a folder on another, or ask for it to be mounted with flock"
+            raise InputError(path.parent, f"its file system has no file locks; {advice}") from error
+        raise
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def check_writable(folder: Path) -> None:
@@ -61,7 +101,7 @@ def explain(error: Exception) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     place = f"{error.filename}: " if error.filename else ""
-    advice = "; make room, and the same command goes on from here" * is_disk_full(error)
+    advice = "; make room, and the same command goes on from here" if is_disk_full(error) else ""
     return f"{place}{error.strerror}{advice}"
 
 

@@ -57,7 +57,7 @@ def predict(
     """A model that has not learned the wanted kind of ODF gives its own kind."""
     if scan.wanted.kind not in card.odf_kinds:
         scan = replace(scan, wanted=replace(scan.wanted, kind=card.odf_kinds[0]))
-    if not model.architecture.signal:
+    if not card.sees_signal:
         scan = replace(scan, signal=None)
     made = generate(model, scan, fibres=fibres)
     traits = Traits.of(scan.tensors, scan.mask, made.log_likelihood)

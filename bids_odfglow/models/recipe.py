@@ -117,6 +117,7 @@ def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> 
             for scan, made in generations
         ),
         history=tuple(learner.trainer.history),
+        model_input=recipe.model_input,
         started_from=None if recipe.start is None else model_name(recipe.start),
     )
 

@@ -17,6 +17,7 @@ from bids_odfglow.reports.records import StudyResults
 from bids_odfglow.reports.statmaps import AGREEMENT, SIGNIFICANCE, StatMaps
 from bids_odfglow.reports.tables import (
     Motion,
+    fibre_scores,
     mean_coverage,
     mean_scores,
     read_rows,
@@ -62,6 +63,7 @@ def group_page(study: StudyResults) -> str:
         pages={participant.label for participant in participants},
         training=histories and charts.training_curves(histories),
         scores=mean_scores(study.accuracies),
+        fibre_scores=fibre_scores(study.accuracies),
         scored=len(scores.get("generated", ())),
         coverage=mean_coverage(study.accuracies),
         histograms=scores and charts.error_histograms(scores),

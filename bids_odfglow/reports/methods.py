@@ -59,7 +59,7 @@ def describe_methods(
         f"at random seed {choices.seed}."
     )
     paragraphs = (
-        SLOPPY * choices.sloppy,
+        SLOPPY if choices.sloppy else "",
         f"{opening} {of_each(lambda scan: _preprocessing(scan, choices))} {of_each(_fitting)}",
         of_each(_generation),
         " ".join(_registration(test)) if test else "",
@@ -76,7 +76,8 @@ def _preprocessing(scan: ScanResults, choices: Choices) -> Iterator[str]:
     elif choices.input_type == "hcpya":
         yield f"Images had been preprocessed by the HCP's pipelines {_cite('glasser2013')}"
     elif correction == "fsl":
-        topup = f"topup {_cite('andersson2003')} and " * (SUSCEPTIBILITY in sidecar["CorrectedFor"])
+        had_field = SUSCEPTIBILITY in sidecar["CorrectedFor"]
+        topup = f"topup {_cite('andersson2003')} and " if had_field else ""
         eddy = f"eddy {_cite('andersson2016eddy', 'andersson2016outliers')}"
         yield f"Images were corrected for {effects} with FSL's {topup}{eddy}"
     elif correction == "builtin" and effects:
@@ -111,13 +112,22 @@ def _fitting(scan: ScanResults) -> Iterator[str]:
         f"Reference ODFs were fitted to {volumes}, by "
         f"{model} as defined in DIPY {_cite('garyfallidis2014')}"
     )
+    if fits.reference_fod:
+        yield (
+            "Reference fibre ODFs were fitted to the same volumes by constrained spherical "
+            f"deconvolution of order 8 {_cite('tournier2007')}, with three tissues where there were "
+            f"several shells {_cite('jeurissen2014')}, and with responses estimated from each scan"
+        )
 
 
 def _generation(scan: ScanResults) -> Iterator[str]:
     if scan.generated is None:
         return
+    made = "ODFs and fibre ODFs" if scan.generated.fod else "ODFs"
+    saw_signal = read_json(scan.generated.odf.sidecar)["Model"].get("Input") == "signal"
+    source = "signal and tensors" if saw_signal else "tensors"
     yield (
-        "ODFs were generated from the short scan's tensors by a two-stream manifold GLOW "
+        f"{made} were generated from the short scan's {source} by a two-stream manifold GLOW "
         f"{_cite('zhen2021')}; they are predictions, not measurements"
     )
     yield _model(scan.generated)

@@ -21,7 +21,7 @@ from bids_odfglow.reports.methods import describe_methods
 from bids_odfglow.reports.pages import render
 from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
 from bids_odfglow.reports.slices import Picture, Scale, Slicer, grey, plane, png
-from bids_odfglow.reports.tables import Motion, mean_coverage, mean_scores
+from bids_odfglow.reports.tables import Motion, fibre_scores, mean_coverage, mean_scores
 from bids_odfglow.reports.verdicts import judge
 
 _DISTANCES = Scale("inferno", 0, 0.4)
@@ -70,6 +70,7 @@ class ScanFigures:
         self.corrected_for = read_json(preprocessed.sidecar)["CorrectedFor"]
         self.motion = Motion.read(preprocessed.confounds) if preprocessed.confounds else None
         self.scores, self.coverage = mean_scores(scan.accuracies), mean_coverage(scan.accuracies)
+        self.fibre_scores = fibre_scores(scan.accuracies)
 
         self.mask = mask = read_mask(preprocessed.mask)
         self._brain = Slicer.of(mask, self.header.affine, margin_mm=4)
@@ -95,7 +96,7 @@ class ScanFigures:
         within = min(count, self._volumes_at_hand)
         shifts = np.abs(np.hstack([motion.translations, 50 * motion.rotations])).sum(1)
         furthest = int(np.nan_to_num(shifts[:within]).argmax())
-        among = f" of the first {within}" * (within < len(self.table))
+        among = f" of the first {within}" if within < len(self.table) else ""
         titles = {furthest: f", the furthest moved{among}", 0: ""}
         return [
             Correction(

@@ -42,6 +42,20 @@ class Reference:
 
 
 REFERENCES = {
+    "tournier2007": Reference(
+        "Tournier, J.-D. and Calamante, F. and Connelly, A.",
+        "2007",
+        "Robust determination of the fibre orientation distribution in diffusion MRI: "
+        "non-negativity constrained super-resolved spherical deconvolution",
+        *("NeuroImage", "35", "1459-1472", "10.1016/j.neuroimage.2007.02.016"),
+    ),
+    "jeurissen2014": Reference(
+        "Jeurissen, B. and Tournier, J.-D. and Dhollander, T. and Connelly, A. and Sijbers, J.",
+        "2014",
+        "Multi-tissue constrained spherical deconvolution for improved analysis of multi-shell "
+        "diffusion MRI data",
+        *("NeuroImage", "103", "411-426", "10.1016/j.neuroimage.2014.07.061"),
+    ),
     "aganj2010": Reference(
         "Aganj, I. and Lenglet, C. and Sapiro, G. and Yacoub, E. and Ugurbil, K. and Harel, N.",
         "2010",

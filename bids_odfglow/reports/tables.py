@@ -3,7 +3,7 @@
 import csv
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from statistics import fmean
 
@@ -20,7 +20,8 @@ METHOD_NAMES = {
     "population": "Population mean",
     "uniform": "Uniform ODF",
 }
-_MEASURES = ("distance", "paper_error", "acc", "peak_count_error", "peak_angle_error")
+FIBRE_METHOD_NAMES = {"generated": "Generated fibre ODF", "csd": "CSD of the short scan"}
+_MEASURES = tuple(field.name for field in fields(Score))[1:]
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -66,17 +67,27 @@ class Motion:
         return float(self.outlier_slices.sum())
 
 
-def scores_by_method(accuracies: Iterable[Accuracy]) -> dict[str, list[Score]]:
+def scores_by_method(
+    accuracies: Iterable[Accuracy], methods: Iterable[str] = METHOD_NAMES
+) -> dict[str, list[Score]]:
     scores = [score for accuracy in accuracies for score in accuracy.scores]
-    found = {name: [each for each in scores if each.method == name] for name in METHOD_NAMES}
+    found = {name: [each for each in scores if each.method == name] for name in methods}
     return {name: each for name, each in found.items() if each}
 
 
-def mean_scores(accuracies: Iterable[Accuracy]) -> dict[str, Score]:
+def mean_scores(
+    accuracies: Iterable[Accuracy], methods: Iterable[str] = METHOD_NAMES
+) -> dict[str, Score]:
     return {
         method: Score(method, *(known_mean(getattr(s, name) for s in scores) for name in _MEASURES))
-        for method, scores in scores_by_method(accuracies).items()
+        for method, scores in scores_by_method(accuracies, methods).items()
     }
+
+
+def fibre_scores(accuracies: Iterable[Accuracy]) -> dict[str, Score]:
+    """By the names of the methods that gave fibre ODFs."""
+    scores = mean_scores(accuracies, FIBRE_METHOD_NAMES).items()
+    return {FIBRE_METHOD_NAMES[name]: x for name, x in scores if math.isfinite(x.fod_acc)}
 
 
 def mean_coverage(accuracies: Iterable[Accuracy]) -> float:

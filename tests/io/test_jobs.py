@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.derivatives.jobs import job_in, locked, remove_work
-from bids_odfglow.io.files import replacing
+from bids_odfglow.io.derivatives.jobs import job_in, remove_work
+from bids_odfglow.io.files import locked, replacing
 from tests.outputs import leftovers_in
 
 WRITER = """
@@ -21,6 +21,7 @@ import sys
 from pathlib import Path
 from bids_odfglow.io.files import replacing
 from bids_odfglow.io.derivatives.jobs import job_in
+from bids_odfglow.io.files import locked
 
 out = Path(sys.argv[1])
 with job_in(out, out / "work") as job, replacing(out / sys.argv[2]) as partial:
@@ -72,7 +73,7 @@ def test_a_job_on_another_host_counts_as_dead_only_after_a_long_silence(tmp_path
     with writing(tmp_path, "file.txt") as other:
         other.kill()
         other.wait()
-    (sign,) = tmp_path.glob("logs/jobs/*/*")
+    (sign,) = tmp_path.glob("logs/jobs/*/*@*")
     sign = sign.rename(sign.with_name("0@elsewhere"))
     run_a_job(tmp_path)
     assert len(leftovers_in(tmp_path)) == 3

@@ -21,6 +21,7 @@ from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import Architecture, Schedule
 from bids_odfglow.flow.training import Progress
 from bids_odfglow.io.files import replacing
+from bids_odfglow.settings import ModelInputKind
 
 FORMAT_VERSION = 2
 PRETRAINED = Path(__file__).parents[2] / "models" / "pretrained.safetensors"
@@ -59,7 +60,13 @@ class ModelCard:
     traits: Annotated[tuple[Traits, ...], Field(min_length=1)]
     history: tuple[Progress, ...]
     started_from: str | None = None
+    model_input: ModelInputKind = "signal"
+    """What it was shown in training, as far as its architecture can see it."""
     software: str = __version__
+
+    @property
+    def sees_signal(self) -> bool:
+        return self.architecture.signal and self.model_input == "signal"
 
 
 def model_name(path: Path) -> str:

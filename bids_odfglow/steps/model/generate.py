@@ -33,7 +33,7 @@ def generate_scan(
     mask, affine = read_mask(fits.scan.mask), read_header(fits.scan.mask).affine
     table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
     wanted = wanted_of(card, table, short, np.array(fits.reference_volumes, int))
-    if model_input == "signal" and model.architecture.signal:
+    if model_input == "signal" and card.sees_signal:
         source, signal = fits.scan.dwi, read_voxels(fits.scan.dwi, mask, fits.short_volumes)
         scan = ModelInput.of_signal(signal.to(device), table[short], mask, affine, wanted)
     else:

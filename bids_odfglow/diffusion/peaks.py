@@ -183,7 +183,7 @@ def _newton_step(hessians: Tensor, directions: Tensor, order: int) -> tuple[Tens
     # Each principal axis of curvature takes its own step, so that a ridge is followed uphill.
     angle, spread = torch.atan2(2 * b, a - c) / 2, torch.hypot((a - c) / 2, b)
     cos, sin = angle.cos(), angle.sin()
-    heights, near = radial / order, True
+    heights, near = radial / order, torch.ones_like(radial, dtype=torch.bool)
     flat = heights.abs() * _FLAT + 1e-30
     for axis, curvature in (
         (cos * first + sin * second, (a + c) / 2 + spread),
@@ -193,7 +193,7 @@ def _newton_step(hessians: Tensor, directions: Tensor, order: int) -> tuple[Tens
         least = slope.abs() / _LONGEST_STEP + flat
         step = slope / torch.maximum(curvature, least)
         directions, heights = directions.addcmul(step, axis), heights.addcmul(step, slope / 2)
-        near = (curvature > least) & near
+        near &= curvature > least
     return directions * _dot(directions, directions).rsqrt(), heights.clamp_min(0) * near
 
 

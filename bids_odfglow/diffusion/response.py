@@ -105,7 +105,7 @@ def _about_axes(signal: Tensor, table: GradientTable, axes: Tensor) -> Response:
 
 
 def _profiles(cosines: Floats) -> Floats:
-    return np.exp(-np.outer(cosines**2, _DECAYS))
+    return np.asarray(np.exp(-np.outer(cosines**2, _DECAYS)))
 
 
 def _isotropic(signal: Tensor, table: GradientTable) -> Response:

@@ -139,7 +139,8 @@ GROUP_FIELDS = STUDY_FIELDS[STUDY_FIELDS.index("group_by") : STUDY_FIELDS.index(
 """Those that concern one group test alone."""
 PERSONAL_FIELDS = (
     *("bids_filter_file", "b0_threshold", "masks", "trust_gradients", "correction"),
-    *("dti_directions", "reference_volumes", "model", "samples", "temperature", "random_seed"),
+    *("dti_directions", "reference_volumes", "model", "model_input"),
+    *("samples", "temperature", "random_seed"),
 )
 """Those in which a participant may differ from the study."""
 MODEL_NAMES = ("auto", "pretrained", "none")

@@ -115,7 +115,7 @@ def _fitting(scan: ScanResults) -> Iterator[str]:
     if fits.reference_fod:
         yield (
             "Reference fibre ODFs were fitted to the same volumes by constrained spherical "
-            f"deconvolution of order 8 {_cite('tournier2007')}, with three tissues where there were "
+            f"deconvolution of order 8 {_cite('tournier2007')}, with three tissues if there were "
             f"several shells {_cite('jeurissen2014')}, and with responses estimated from each scan"
         )
 

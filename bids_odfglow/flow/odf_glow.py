@@ -29,7 +29,7 @@ _ANCHOR_GAIN = 10.0
 """Brings an anchor's coordinates, which are small angles, near the latent's unit spread."""
 _DENSITY_FLOOR = 0.02
 """Added to a fibre density, which is 0 in fluid, to make it a positive number."""
-_FIBRE_WEIGHTS = (0.3, 0.08, 0.05)
+_FIBRE_WEIGHTS = (0.3, 0.02, 0.05)
 """Beside the ODF's distance: of the fibre ODF's, of its shape's, and of its log density's."""
 
 

@@ -86,6 +86,11 @@ class Scanner:
         amounts = torch.rand(3, volumes, generator=noise, device=clean.device)
         return _blurred(image, self.interpolation * amounts)
 
+    def soften(self, image: Tensor) -> Tensor:
+        """An image (x, y, z, values) with the blur of a typical volume, less any ringing."""
+        total = np.add(self.optics, self.filtering) + self.interpolation / 2
+        return _blurred(image, like(image, total.clip(0, 0.25)))
+
 
 def _blurred(image: Tensor, weights: Tensor) -> Tensor:
     for axis, weight in enumerate(weights):

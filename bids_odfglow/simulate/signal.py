@@ -1,12 +1,14 @@
 """The diffusion signal of tissue, in units of white matter's b0 signal."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bids_odfglow.diffusion.deconvolution import FOD_ORDER, Response
 from bids_odfglow.diffusion.gradients import Floats, GradientTable
 from bids_odfglow.geometry.harmonics import degrees_and_phases, harmonics
 from bids_odfglow.simulate.tissue import FIBRE_ORDER, Tissue
@@ -42,6 +44,20 @@ def mean_signals(tissue: Tissue, b: float) -> Tensor:
     white = _kernel(tissue, b / 1000)[:, :1] / (4 * math.pi)
     others = like(white, _isotropic(tissue, b / 1000)).expand(len(white), -1)
     return torch.cat([white, others], 1)
+
+
+def bundle_response(tissue: Tissue, b: float, dispersion: float, purity: float) -> Response:
+    """Of one bundle that is packed as this tissue's densest are.
+
+    Its dispersion is in radians. It gives the share `purity` of the signal; the rest is isotropic.
+    """
+    densest = replace(tissue, axon_share=tissue.axon_share.quantile(0.95)[None])
+    degree, phase = degrees_and_phases(FOD_ORDER)
+    n = degree[phase == 0].double()
+    lobe = ((2 * n + 1) / (4 * math.pi)).sqrt() * (-n * (n + 1) / 2 * dispersion**2).exp()
+    lobe[1:] *= purity
+    kernels = torch.cat([_kernel(densest, each / 1000) for each in (0, b)]).cpu()
+    return Response(np.array([0, b]), (kernels[:, : len(phase)][:, phase == 0] * lobe).numpy())
 
 
 def _kernel(tissue: Tissue, b: float) -> Tensor:

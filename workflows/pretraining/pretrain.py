@@ -88,15 +88,20 @@ def pretrain(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model_file", type=Path)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--scans", type=int, default=8000)
-    parser.add_argument("--brains", type=int, default=800)
-    parser.add_argument("--held-out", type=int, default=64, help="scans, each of a further brain")
-    parser.add_argument("--window", type=int, default=40, help="voxels a side")
-    parser.add_argument("--patches", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=8400)
+    parser.add_argument("--scans", type=int, default=4200)
+    parser.add_argument("--brains", type=int, default=560)
+    parser.add_argument("--held-out", type=int, default=96, help="scans, each of a further brain")
+    parser.add_argument("--window", type=int, default=16, help="voxels a side")
+    parser.add_argument("--patches", type=int, default=3)
+    parser.add_argument("--patch-size", type=int, default=12)
     options = parser.parse_args()
     schedule = Schedule(
-        steps=options.steps, patches=options.patches, learning_rate=3e-3, augmented=1, pool=96
+        steps=options.steps,
+        patches=options.patches,
+        patch_size=options.patch_size,
+        learning_rate=4e-3,
+        pool=96,
     )
     model, card = pretrain(
         DEFAULT_ARCHITECTURE,

@@ -9,16 +9,16 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn.functional import pad
 
+from bids_odfglow.diffusion.deconvolution import deconvolve
 from bids_odfglow.diffusion.gradients import GradientTable
 from bids_odfglow.diffusion.odf import fit_reference
 from bids_odfglow.diffusion.tensor import fit_tensors
 from bids_odfglow.flow.inputs import LongScan, ModelInput, TrainingScan, summarize_signal
-from bids_odfglow.flow.odf_glow import HARMONICS
-from bids_odfglow.geometry.odf import UNIFORM_COEFFICIENT
+from bids_odfglow.geometry.odf import unit_mass
 from bids_odfglow.simulate.anatomy import CENTRE, Anatomy, Change, Grain, random_anatomy
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.scanner import Scanner
-from bids_odfglow.simulate.signal import clean_signal, mean_signals
+from bids_odfglow.simulate.signal import bundle_response, clean_signal, mean_signals
 from bids_odfglow.simulate.tissue import Tissue, centred_grid, draw_tissue
 from bids_odfglow.simulate.waves import WAVES, Waves, unit_vectors
 
@@ -39,6 +39,8 @@ SEVERAL_SHELLS = (
     "4x0,22x1000,23x2000",
     "4x0,15x1000,30x2500",
 )
+MULTI_SHELL_SHARE = 0.22
+TRUTH_B = 2000
 THIN_SLABS = 0.04
 """The share of scans that have three slices at most."""
 
@@ -54,6 +56,10 @@ class Window:
     tissue: Tissue
     mask: Tensor
     affine: np.ndarray
+    several_shells: bool
+    """Whether its long scans have them."""
+    fibre_shapes: Tensor
+    """Fibre ODFs (tissue's voxels, 45) that integrate to 1."""
 
 
 def lifelike_anatomy(seed: int) -> Anatomy:
@@ -99,11 +105,27 @@ def draw_window(seed: int, size: int, device: torch.device) -> Window:
         affine[2, 2] *= (thickness := random.uniform(1, 1.8))
         affine[2, 3] -= (thickness - 1) * voxel * (size - 1) / 2
     tissue = draw_tissue(lifelike_anatomy(seed), shape, affine, device)
-    return Window(tissue, pad(tissue.brain[1:-1, 1:-1, 1:-1], [1] * 6), affine)
+    several_shells = random.random() < MULTI_SHELL_SHARE
+    shapes = _deconvolved(_fibrous(tissue, several_shells))
+    mask = pad(tissue.brain[1:-1, 1:-1, 1:-1], [1] * 6)
+    return Window(tissue, mask, affine, several_shells, shapes)
+
+
+def _fibrous(tissue: Tissue, several_shells: bool) -> Tissue:
+    """What counts as fibres. One shell cannot tell grey matter from fibres that run every way."""
+    counted = [1, 0, 0, 0] if several_shells else [1, 1, 0, 1]
+    return replace(tissue, shares=tissue.shares * tissue.shares.new_tensor(counted))
+
+
+def _deconvolved(tissue: Tissue) -> Tensor:
+    """CSD of a noiseless scan, with a response as impure as those that real scans give."""
+    table = protocol_table(f"1x0,60x{TRUTH_B}")
+    response = bundle_response(tissue, TRUTH_B, np.radians(10), purity=0.82)
+    return unit_mass(deconvolve(clean_signal(tissue, table), table, response))
 
 
 def draw_scan(window: Window, seed: int) -> TrainingScan:
-    """The ODFs to predict are fitted to the long scan, noise and all. The fibres are the truth."""
+    """The ODFs to predict are fitted to the long scan, noise and all. The fibres are noiseless."""
     random = np.random.default_rng([seed, 3])
     noise = torch.Generator(window.mask.device).manual_seed(seed)
     tissue, mask = window.tissue, window.mask
@@ -111,39 +133,37 @@ def draw_scan(window: Window, seed: int) -> TrainingScan:
         mask = mask.clone()
         middle = int(mask.sum((0, 1)).argmax())
         mask[..., :middle] = mask[..., middle + random.integers(1, 4) :] = False
-    short, long = _protocols(random)
+    short, long = _protocols(random, window.several_shells)
     scanner = Scanner.drawn(mask.shape, log_uniform(random, *SNR), random, noise)
     both = GradientTable.joined([short, long])
     image = scanner.acquire(tissue.image(clean_signal(tissue, both)), both, noise)
     signal, long_signal = image[mask].split([len(short), len(long)], 1)
 
-    rows = mask[tissue.head]
-    bvalue = float(short.bvals[short.weighted].mean())
-    means = mean_signals(tissue, bvalue)[rows]
+    means = mean_signals(tissue, float(short.bvals[short.weighted].mean()))
     # A scan's own estimate of white matter's signal is not exact.
     white = random.lognormal(0, 0.15) * np.array([1, means[:, 0].mean().item()])
     white *= random.lognormal(0, 0.06, 2)
-    wanted = LongScan.of(long)
-    fods = tissue.fibres[rows, :HARMONICS] * means[:, :1]
-    if wanted.kind == "csa":
-        # One shell cannot tell grey matter, or a lesion, from fibres that run every way.
-        fods[:, 0] += UNIFORM_COEFFICIENT * (tissue.shares[rows] * means)[:, 1::2].sum(1)
-    fods *= tissue.gain[rows, None] / white[1]
+    density = (
+        (_fibrous(tissue, window.several_shells).shares * means).sum(1) * tissue.gain / white[1]
+    )
+    fods = scanner.soften(tissue.image(density[:, None] * window.fibre_shapes))[mask]
 
     tensors = fit_tensors(signal, short)
     summary = summarize_signal(signal, short, tensors, mask, (white[0], white[1]))
-    scan = ModelInput(tensors, mask, window.affine, summary, wanted)
+    scan = ModelInput(tensors, mask, window.affine, summary, LongScan.of(long))
     return TrainingScan(scan, fit_reference(long_signal, long), fods, tissue.white_matter[mask])
 
 
-def _protocols(random: np.random.Generator) -> tuple[GradientTable, GradientTable]:
+def _protocols(
+    random: np.random.Generator, several_shells: bool
+) -> tuple[GradientTable, GradientTable]:
     count, b = round(log_uniform(random, *DIRECTIONS)), round(log_uniform(random, *B_VALUE))
     if count < 12 and random.random() < 0.5:
         count = int(random.integers(12, 33))
     b0s, seed = int(log_uniform(random, 1, 2 + count / 6)), int(random.integers(2**31))
     shells = f"{count}x{b}"
-    if random.random() < 0.75:
-        directions = round(log_uniform(random, 28, 90))
+    if not several_shells:
+        directions = round(log_uniform(random, 24, 90))
         long = protocol_table(f"{random.integers(1, 7)}x0,{directions}x{b}", seed + 1)
     else:
         long = _long_table(int(random.integers(len(SEVERAL_SHELLS))), int(random.integers(4)))

@@ -13,10 +13,10 @@ from bids_odfglow.diffusion.correction.results import MOTION, Confounds
 from bids_odfglow.diffusion.tensor import by_blocks, fit_tensors, fractional_anisotropy
 from bids_odfglow.geometry.odf import amplitudes_of_tensor, odf_of_amplitudes
 from bids_odfglow.io.derivatives.names import MapWriter, write_sidecar
-from bids_odfglow.io.formats.confounds import write_confounds
 from bids_odfglow.io.formats.gradients import write_table
 from bids_odfglow.io.formats.images import write_image
 from bids_odfglow.io.formats.models import PRETRAINED
+from bids_odfglow.io.formats.tables import write_confounds
 from bids_odfglow.records.scans import Fits, Generated, Preprocessed, Run, ScanName
 from bids_odfglow.reports.records import Choices, ParticipantResults, ScanResults
 from bids_odfglow.simulate.anatomy import common_anatomy

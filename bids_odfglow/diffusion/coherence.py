@@ -5,6 +5,7 @@ tensor of the tensor field and v the principal direction, v' G v is therefore lo
 swapped table rotates v and leaves G as it is, so one fit tells how each of the 24 tables would do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations, product
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool3d
 
-from bids_odfglow.diffusion.gradients import Floats, Indices
+from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices
 from bids_odfglow.diffusion.mask import THIN_SLAB
 from bids_odfglow.diffusion.series import Series
 from bids_odfglow.diffusion.tensor import (
@@ -21,6 +22,7 @@ from bids_odfglow.diffusion.tensor import (
     fractional_anisotropy,
     mean_diffusivity,
     principal_directions,
+    supports_tensor,
 )
 from bids_odfglow.geometry.matrices import unpack
 
@@ -73,6 +75,14 @@ def _in_words(change: Floats) -> str:
     if len(moved) == 3:
         steps.insert(0, f"put the components in the order {' '.join('xyz'[i] for i in old)}")
     return ", then ".join(steps)
+
+
+def checkable_runs(table: GradientTable, lengths: Sequence[int]) -> dict[int, Indices]:
+    """Each run that gives tensors alone, with its volumes and all b0s; or else the whole scan."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    volumes = {run: np.flatnonzero((owners == run) | table.b0) for run in range(len(lengths))}
+    alone = {run: own for run, own in volumes.items() if supports_tensor(table[own])}
+    return alone or {0: np.arange(len(table))}
 
 
 def check_gradients(

@@ -113,6 +113,14 @@ class Grid:
         )
         return values.transpose(0, 1).reshape(len(image), *positions.shape[1:]).contiguous()
 
+    def nearest(self, labels: Tensor, positions: Tensor) -> Tensor:
+        """The labels (x, y, z) of the voxels in which positions lie, and 0 beyond the grid."""
+        # Breaking ties in scanner space gives the same labels however they are stored.
+        voxels = transformed(np.linalg.inv(self.affine), positions.double() + 1e-3).round().long()
+        last = torch.tensor(self.shape).view(3, 1, 1, 1) - 1
+        within = voxels.clamp_min(0).minimum(last)
+        return labels[within.unbind()] * (within == voxels).all(0)
+
     def blur(self, image: Tensor, sigma: float, onto: "Grid | None" = None) -> Tensor:
         """The image under a Gaussian of `sigma` mm, on this grid or another of the same box.
 

@@ -49,6 +49,23 @@ def brain_mask(series: Series) -> Tensor:
     return to_ras.inverse().values(torch.from_numpy(brain)).contiguous()
 
 
+def adopt_mask(mask: Tensor, affine: Floats, series: Series, name: str) -> tuple[Tensor, list[str]]:
+    """Someone else's mask, on the scan's grid and where it has signal, and notes that name it."""
+    shape, to_mask, notes = series.signal.shape[:3], np.linalg.inv(affine) @ series.affine, []
+    if mask.shape != shape or not np.allclose(to_mask, np.eye(4), atol=1e-3):
+        share = ndimage.affine_transform(
+            mask.float().numpy(), to_mask, output_shape=shape, order=1, mode="grid-constant"
+        )
+        mask = torch.from_numpy(share >= 0.5)
+        notes.append(f"{name} lies on another grid, so it was resampled by its affine.")
+    measured = (mask & has_signal(series)).contiguous()
+    if not measured.any():
+        raise DataError("covers no voxel with signal; give a mask in the scan's own space")
+    if lost := int(mask.sum() - measured.sum()):
+        notes.append(f"{lost} voxels of {name} have no signal, and were left out.")
+    return measured, notes
+
+
 def has_signal(series: Series) -> Tensor:
     """The voxels (x, y, z) that are positive in some b0 and in most volumes."""
     return _summaries(series)[2]

@@ -17,9 +17,8 @@ from bids_odfglow.diffusion.short_scan import common_protocols
 from bids_odfglow.errors import DataError, SettingsError, listed, without_folders
 from bids_odfglow.io.bids.participants import as_level, column, families, kinship, numbered
 from bids_odfglow.io.formats.atlas import check_atlas
-from bids_odfglow.io.formats.confounds import mean_framewise_displacement
 from bids_odfglow.io.formats.gradients import preprocessed_table
-from bids_odfglow.io.formats.tables import write_tsv
+from bids_odfglow.io.formats.tables import mean_framewise_displacement, write_tsv
 from bids_odfglow.io.formats.working_files import staged_permutations
 from bids_odfglow.records.group import Contrast, Exclusion, Member
 from bids_odfglow.records.measures import MEASURES

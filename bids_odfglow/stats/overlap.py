@@ -1,8 +1,9 @@
 """How far two measures agree on where the groups differ: intersection over union (IoU)."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,12 @@ from scipy import sparse
 from torch import Tensor
 
 from bids_odfglow.stats.exchange import Indices
+from bids_odfglow.stats.multiplicity import ALPHA
 
 THRESHOLDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
+_PATCH_FWHMS = 3
+_LEAST_PATCH_VOXELS = 4
 _RESAMPLES = 1000
 _LEAST_PATCHES = 10
 """With findings in fewer, resampling them would give too narrow an interval."""
@@ -69,6 +73,29 @@ def overlap(
         voxels=int(found[0]),
         reference_voxels=int(expected[0]),
     )
+
+
+def overlap_tables(
+    measure: Mapping[str, sparse.csr_array],
+    reference: Mapping[str, sparse.csr_array],
+    patches: Indices,
+    seed: int,
+) -> tuple[dict[str, object], list[dict[str, object]]]:
+    """From `findings` by correction: one row at `ALPHA`, and a row a correction and threshold."""
+    summary, curve = dict[str, object](), []
+    for correction, threshold in product(measure, THRESHOLDS):
+        found = overlap(measure[correction], reference[correction], threshold, patches, seed)
+        cells = {name: round(value, 4) for name, value in asdict(found).items()}
+        curve.append({"correction": correction, "threshold": threshold} | cells)
+        if threshold == ALPHA:
+            suffix = "" if correction == "p" else f"_{correction}"
+            summary |= {name + suffix: value for name, value in cells.items()}
+    return summary, curve
+
+
+def patches_for(mask: Tensor, fwhm_voxels: float) -> Indices:
+    """Cubes wide enough to be nearly independent after this much smoothing."""
+    return cubes(mask, max(round(_PATCH_FWHMS * fwhm_voxels), _LEAST_PATCH_VOXELS))
 
 
 def cubes(mask: Tensor, side: int) -> Indices:

@@ -1,13 +1,36 @@
-"""Tests of whole regions, and the clusters of a significant map."""
+"""Where the differences lie: tests of whole regions, and the clusters of a significant map."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from scipy import ndimage
 from torch import Tensor
 
-from bids_odfglow.stats.multiplicity import false_discovery, tail_share
-from bids_odfglow.stats.permutation import standardise
+from bids_odfglow.stats.design import Floats
+from bids_odfglow.stats.multiplicity import ALPHA, false_discovery, tail_share
+from bids_odfglow.stats.permutation import PermutationResult, standardise
+
+CLUSTER_COLUMNS = (
+    *("correction", "cluster", "voxels", "volume_mm3", "x", "y", "z"),
+    *("peak_z", "p", "mean_effect", "region"),
+)
+REGION_COLUMNS = ("index", "name", "voxels", "z", "p", "pfdr", "pfwe", "mean_effect")
+
+
+@dataclass(frozen=True, eq=False)
+class Atlas:
+    """The labels that occur in the analysis mask."""
+
+    labels: Tensor
+    """(regions,), where 0 is the background."""
+    regions: Tensor
+    """(mask voxels,): indices into `labels`."""
+    names: Mapping[int, str]
+
+    def name(self, region: int) -> str | None:
+        label = int(self.labels[region])
+        return self.names.get(label, str(label)) if label else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +58,38 @@ def clusters(significant: Tensor, mask: Tensor) -> list[Tensor]:
     labels = torch.from_numpy(ndimage.label(volume.numpy())[0])[mask]
     members = labels.argsort(stable=True).split(labels.bincount().tolist())
     return sorted(members[1:], key=len, reverse=True)
+
+
+def cluster_table(
+    maps: Mapping[str, Tensor], mask: Tensor, affine: Floats, atlas: Atlas | None
+) -> Iterator[dict[str, object]]:
+    """The clusters that survive each family-wise correction, with their peaks in millimetres."""
+    matrix = torch.from_numpy(affine)
+    positions = mask.nonzero().double() @ matrix[:3, :3].T + matrix[:3, 3]
+    voxel_volume = float(matrix[:3, :3].det().abs())
+    for correction in ("ptfce", "pfwe"):
+        for number, voxels in enumerate(clusters(maps[correction] < ALPHA, mask), 1):
+            peak = voxels[maps["z"][voxels].argmax()]
+            sizes = len(voxels), round(len(voxels) * voxel_volume, 1)
+            place = [round(mm, 1) for mm in positions[peak].tolist()]
+            numbers = maps["z"][peak], maps[correction][peak], maps["effect"][voxels].mean()
+            region = atlas.name(int(atlas.regions[peak])) if atlas else None
+            cells = (correction, number, *sizes, *place, *map(_shown, numbers), region)
+            yield dict(zip(CLUSTER_COLUMNS, cells, strict=True))
+
+
+def region_table(result: PermutationResult, atlas: Atlas) -> Iterator[dict[str, object]]:
+    """A test of each labelled region that has a usable voxel."""
+    sizes = atlas.regions[result.usable].bincount(minlength=len(atlas.labels))
+    chosen = ((atlas.labels > 0) & (sizes > 0)).nonzero()[:, 0]
+    effects = atlas.regions.bincount(result.effect) / sizes
+    tests = region_tests(result.region_sums[chosen])
+    for row, region in enumerate(chosen.tolist()):
+        numbers = tests.z[row], tests.p[row], tests.pfdr[row], tests.pfwe[row], effects[region]
+        cells = int(atlas.labels[region]), atlas.name(region), int(sizes[region])
+        yield dict(zip(REGION_COLUMNS, (*cells, *map(_shown, numbers)), strict=True))
+
+
+def _shown(value: Tensor) -> float:
+    """Five digits keep any p-value on its own side of a threshold."""
+    return float(f"{float(value):.5g}")

@@ -4,7 +4,7 @@ import pytest
 
 from bids_odfglow.diffusion.correction import Confounds
 from bids_odfglow.errors import InputError
-from bids_odfglow.io.formats.confounds import mean_framewise_displacement, write_confounds
+from bids_odfglow.io.formats.tables import mean_framewise_displacement, write_confounds
 
 
 def test_the_table_holds_motion_displacement_and_outliers(tmp_path):

@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 from bids_odfglow.diffusion.correction.fsl import FslLayout, why_not_fsl
 from bids_odfglow.diffusion.series import PhaseEncoding
 from bids_odfglow.errors import DataError
-from bids_odfglow.io.formats.confounds import mean_framewise_displacement
 from bids_odfglow.io.formats.gradients import preprocessed_table, write_table
 from bids_odfglow.io.formats.images import read_header, read_image, read_mask, write_image
+from bids_odfglow.io.formats.tables import mean_framewise_displacement
 from bids_odfglow.io.fsl import correct_with_fsl, find_fsl, write_inputs
 from bids_odfglow.records.scans import Run, Scan, ScanName
 from bids_odfglow.steps.participant.preprocess import preprocess_scan

@@ -34,7 +34,6 @@ class Dataset(ABC):
         self.root = root
         self._b0_threshold = settings.b0_threshold
         self._masks = None if settings.masks is None else MaskFolder(settings.masks)
-        self._known: dict[str, tuple[Scan, ...]] = {}
 
     @property
     @abstractmethod
@@ -43,12 +42,8 @@ class Dataset(ABC):
 
     def scans(self, participant: str) -> tuple[Scan, ...]:
         """A participant's scans. An `InputError` concerns this participant alone."""
-        if participant not in self._known:
-            scans = self._find(participant)
-            self._known[participant] = tuple(
-                map(self._masks.attach, scans) if self._masks else scans
-            )
-        return self._known[participant]
+        scans = self._find(participant)
+        return tuple(map(self._masks.attach, scans) if self._masks else scans)
 
     @abstractmethod
     def _find(self, participant: str) -> Iterator[Scan]: ...

@@ -2,13 +2,9 @@
 
 import csv
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +15,7 @@ from bids_odfglow.io.formats.tables import delimiter_in
 from bids_odfglow.io.formats.warps import read_grid
 from bids_odfglow.io.text import read_text
 from bids_odfglow.records.template import Template
+from bids_odfglow.stats.regions import Atlas
 
 _INDEX_COLUMNS = ("index", "id", "label", "value")
 _NAME_COLUMNS = ("name", "region", "label")
@@ -33,27 +30,12 @@ _ROUNDING = 0.01
 """Labels stored with a scale factor come back a little off."""
 
 
-@dataclass(frozen=True, eq=False)
-class Atlas:
-    """The labels that occur in the analysis mask."""
-
-    labels: Tensor
-    """(regions,), where 0 is the background."""
-    regions: Tensor
-    """(mask voxels,): indices into `labels`."""
-    names: Mapping[int, str]
-
-    @classmethod
-    def read(cls, files: tuple[Path, ...], template: Template, mask: Tensor) -> Self:
-        """`files` are a label image and, optionally, its table of names."""
-        labels, regions = labels_on_template(files[0], template)[mask].unique(return_inverse=True)
-        if not labels.any():
-            raise InputError(files[0], "labels no voxel of the analysis mask")
-        return cls(labels, regions, read_region_names(files[1]) if files[1:] else {})
-
-    def name(self, region: int) -> str | None:
-        label = int(self.labels[region])
-        return self.names.get(label, str(label)) if label else None
+def read_atlas(files: tuple[Path, ...], template: Template, mask: Tensor) -> Atlas:
+    """`files` are a label image and, optionally, its table of names."""
+    labels, regions = labels_on_template(files[0], template)[mask].unique(return_inverse=True)
+    if not labels.any():
+        raise InputError(files[0], "labels no voxel of the analysis mask")
+    return Atlas(labels, regions, read_region_names(files[1]) if files[1:] else {})
 
 
 def check_atlas(files: tuple[Path, ...]) -> None:
@@ -93,13 +75,7 @@ def labels_on_template(atlas: Path, template: Template) -> Tensor:
             "cannot be used, as the cohort's template aligns poorly with MNI152 "
             f"(correlation {template.mni_correlation:.2f}); leave out --atlas",
         )
-    positions = read_grid(template.fa).positions(labels.device)
-    # Breaking ties in scanner space gives the same labels however the atlas is stored.
-    nudged = positions.double() + 1e-3
-    voxels = transformed(np.linalg.inv(read_header(atlas).affine), nudged).round().long()
-    last = torch.tensor(labels.shape).view(3, 1, 1, 1) - 1
-    within = voxels.clamp_min(0).minimum(last)
-    return labels[within.unbind()] * (within == voxels).all(0)
+    return read_grid(atlas).nearest(labels, read_grid(template.fa).positions(labels.device))
 
 
 def read_region_names(path: Path) -> dict[int, str]:

@@ -1,13 +1,19 @@
-"""Delimited text: the cells of users' tables, and the tables that we write."""
+"""Delimited text: the cells of users' tables, the tables that we write, and confounds."""
 
 import csv
 import io
 import math
 import re
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from bids_odfglow.diffusion.correction import Confounds
+from bids_odfglow.errors import InputError
 from bids_odfglow.io.files import write_text
+from bids_odfglow.io.text import read_text
 
 _DELIMITERS = "\t;, "
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -33,6 +39,28 @@ def write_tsv(
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return write_text(path, text.getvalue())
+
+
+def write_confounds(path: Path, confounds: Confounds) -> Path:
+    """One row a volume, in millimetres and radians, under fMRIPrep's and QSIPrep's names."""
+    columns = [f"{kind}_{axis}" for kind in ("trans", "rot") for axis in "xyz"]
+    columns += ["framewise_displacement", "outlier_slices"]
+    motion = [confounds.translations, confounds.rotations, confounds.framewise_displacement]
+    values = np.column_stack([*motion, confounds.outlier_slices]).round(6) + 0.0
+    rows = ([float(f"{value:g}") for value in row] for row in values)
+    return write_tsv(path, (dict(zip(columns, row, strict=True)) for row in rows))
+
+
+def mean_framewise_displacement(path: Path) -> float | None:
+    """In millimetres, from our confounds or QSIPrep's; None if the table does not have it."""
+    rows = csv.DictReader(read_text(path).splitlines(), delimiter="\t")
+    cells = [row.get("framewise_displacement") for row in rows]
+    try:
+        values = [float(cell) for cell in cells if cell and cell != "n/a"]
+    except ValueError as error:
+        raise InputError(path, f"not a table of confounds ({error})") from error
+    known = [value for value in values if math.isfinite(value)]
+    return statistics.fmean(known) if known else None
 
 
 def _cell(value: object) -> str:

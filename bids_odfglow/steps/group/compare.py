@@ -11,7 +11,7 @@ from torch import Tensor
 from bids_odfglow.geometry.manifold import Manifold
 from bids_odfglow.io.derivatives.group import GroupWriter
 from bids_odfglow.io.files import replacing
-from bids_odfglow.io.formats.atlas import Atlas
+from bids_odfglow.io.formats.atlas import read_atlas
 from bids_odfglow.io.formats.images import read_header, read_mask
 from bids_odfglow.io.formats.tables import write_tsv
 from bids_odfglow.io.formats.warps import MNI_SPACE
@@ -28,7 +28,7 @@ from bids_odfglow.stats.design import Permutations
 from bids_odfglow.stats.multiplicity import ALPHA
 from bids_odfglow.stats.overlap import findings
 from bids_odfglow.stats.permutation import PermutationResult, Points, permutation_test
-from bids_odfglow.stats.regions import clusters, region_tests
+from bids_odfglow.stats.regions import CLUSTER_COLUMNS, REGION_COLUMNS, cluster_table, region_table
 
 CHANCE_PERMUTATIONS = 500
 """How many of the permutations keep their p-maps, for IoU's chance level."""
@@ -36,10 +36,6 @@ CHANCE_PERMUTATIONS = 500
 PMaps = Mapping[str, Callable[[int], Tensor]]
 """For each correction, the p-map of a permutation."""
 
-_CLUSTER_COLUMNS = (
-    *("correction", "cluster", "voxels", "volume_mm3", "x", "y", "z"),
-    *("peak_z", "p", "mean_effect", "region"),
-)
 _DESCRIPTIONS = {
     "z": "The pseudo-F on a normal scale. Large values mean a difference, in any direction.",
     "effect": "Cohen's d: the fitted difference over the residuals' RMS. Only FA's has a sign.",
@@ -65,7 +61,7 @@ def compare_groups(
     """`findings_folder` is where to keep what IoU needs, if there will be an IoU."""
     mask, drawn = read_mask(space.coverage.mask), read_permutations(work, contrast)
     points = measure_files(space, measure, [member.name for member in contrast.members])
-    on_mask = Atlas.read(atlas, space.template, mask) if atlas else None
+    on_mask = read_atlas(atlas, space.template, mask) if atlas else None
     keep = CHANCE_PERMUTATIONS if findings_folder else 1
     manifold = MEASURES[measure].kind.manifold
     regions = on_mask.regions if on_mask else None
@@ -94,12 +90,16 @@ def compare_groups(
         return StatMap(stat, image, int((voxels < ALPHA).sum()) if is_p else None)
 
     findings_file = findings_folder and findings_folder / f"{measure}.safetensors"
-    regions_file = folder / f"desc-{measure}_regions.tsv"
+    clusters = cluster_table(values, mask, writer.affine, on_mask)
+    regions_file = None
+    if on_mask:
+        rows = region_table(result, on_mask)
+        regions_file = write_tsv(folder / f"desc-{measure}_regions.tsv", rows, REGION_COLUMNS)
     return Tested(
         measure,
         tuple(write(stat, voxels) for stat, voxels in values.items()),
-        _write_clusters(folder / f"desc-{measure}_clusters.tsv", values, writer, on_mask),
-        _write_regions(regions_file, result, on_mask) if on_mask else None,
+        write_tsv(folder / f"desc-{measure}_clusters.tsv", clusters, CLUSTER_COLUMNS),
+        regions_file,
         findings_file and keep_findings(findings_file, result, p_maps),
         len(drawn),
         drawn.exact,
@@ -142,45 +142,3 @@ def _bytes_on_disk(path: Path, rows: int, columns: int) -> Tensor:
 def keep_findings(path: Path, result: PermutationResult, p_maps: PMaps) -> Path:
     rows = range(len(result.p))
     return write_findings(path, {name: findings(map(each, rows)) for name, each in p_maps.items()})
-
-
-def _write_clusters(
-    path: Path, maps: Mapping[str, Tensor], grid: GroupWriter, atlas: Atlas | None
-) -> Path:
-    """The clusters that survive each family-wise correction, with their peaks in millimetres."""
-    affine, rows = torch.from_numpy(grid.affine), []
-    positions = grid.mask.nonzero().double() @ affine[:3, :3].T + affine[:3, 3]
-    voxel_volume = float(affine[:3, :3].det().abs())
-    for correction in ("ptfce", "pfwe"):
-        for number, voxels in enumerate(clusters(maps[correction] < ALPHA, grid.mask), 1):
-            peak = voxels[maps["z"][voxels].argmax()]
-            sizes = len(voxels), round(len(voxels) * voxel_volume, 1)
-            place = [round(mm, 1) for mm in positions[peak].tolist()]
-            numbers = maps["z"][peak], maps[correction][peak], maps["effect"][voxels].mean()
-            region = atlas.name(int(atlas.regions[peak])) if atlas else None
-            cells = (correction, number, *sizes, *place, *map(_shown, numbers), region)
-            rows.append(dict(zip(_CLUSTER_COLUMNS, cells, strict=True)))
-    return write_tsv(path, rows, _CLUSTER_COLUMNS)
-
-
-def _write_regions(path: Path, result: PermutationResult, atlas: Atlas) -> Path:
-    """A test of each labelled region that has a usable voxel."""
-    sizes = atlas.regions[result.usable].bincount(minlength=len(atlas.labels))
-    chosen = ((atlas.labels > 0) & (sizes > 0)).nonzero()[:, 0]
-    effects = atlas.regions.bincount(result.effect) / sizes
-    numbers = {**vars(region_tests(result.region_sums[chosen])), "mean_effect": effects[chosen]}
-    rows = (
-        {
-            "index": int(atlas.labels[region]),
-            "name": atlas.name(region),
-            "voxels": int(sizes[region]),
-        }
-        | {name: _shown(values[row]) for name, values in numbers.items()}
-        for row, region in enumerate(chosen.tolist())
-    )
-    return write_tsv(path, rows, ("index", "name", "voxels", *numbers))
-
-
-def _shown(value: Tensor) -> float:
-    """Five digits keep any p-value on its own side of a threshold."""
-    return float(f"{float(value):.5g}")

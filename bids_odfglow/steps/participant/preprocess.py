@@ -3,25 +3,22 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
-from bids_odfglow.diffusion.coherence import check_gradients
+from bids_odfglow.diffusion.coherence import check_gradients, checkable_runs
 from bids_odfglow.diffusion.correction import Corrected, correct, join_runs
 from bids_odfglow.diffusion.correction.fsl import why_not_fsl
-from bids_odfglow.diffusion.gradients import GradientTable, Indices
-from bids_odfglow.diffusion.mask import brain_mask, has_signal
+from bids_odfglow.diffusion.gradients import Indices
+from bids_odfglow.diffusion.mask import adopt_mask, brain_mask
 from bids_odfglow.diffusion.series import Series
-from bids_odfglow.diffusion.tensor import supports_tensor
 from bids_odfglow.errors import InputError, blaming
 from bids_odfglow.io.bids.loading import Loaded, load_scan
 from bids_odfglow.io.derivatives.names import raw_uri, scan_file, write_sidecar
 from bids_odfglow.io.files import write_text
-from bids_odfglow.io.formats.confounds import write_confounds
 from bids_odfglow.io.formats.gradients import stored_axes, write_table
 from bids_odfglow.io.formats.images import read_header, read_mask, write_image
+from bids_odfglow.io.formats.tables import write_confounds
 from bids_odfglow.io.gpus import occupying
 from bids_odfglow.io.text import read_text
 from bids_odfglow.records.scans import CorrectionMethod, Preprocessed, Run, Scan
@@ -49,8 +46,9 @@ def preprocess_scan(
         notes += [f"{run.image.name} was not used, as correction is off." for run in scan.reverse]
     with blaming(scan.runs[0].image):
         mask = brain_mask(series) if scan.mask is None else _given_mask(scan.mask, series, notes)
-    for run, volumes in _checkable(scan, loaded, series.table):
-        _check_table(run, series, mask, volumes, trust_gradients, notes)
+    lengths = [len(run.table) for run in loaded.runs]
+    for index, volumes in checkable_runs(series.table, lengths).items():
+        _check_table(scan.runs[index], series, mask, volumes, trust_gradients, notes)
     given_confounds = None if scan.confounds is None else read_text(scan.confounds)
 
     def file(ending: str) -> Path:
@@ -69,7 +67,7 @@ def preprocess_scan(
         "SkullStripped": False,
         "Correction": correction,
         "CorrectedFor": corrected.applied,
-        "VolumesPerRun": [len(run.table) for run in loaded.runs],
+        "VolumesPerRun": lengths,
         "BrainMask": "computed" if scan.mask is None else scan.mask.name,
         "Notes": notes,
     }
@@ -107,32 +105,13 @@ def _correct(
 
 
 def _given_mask(path: Path, series: Series, notes: list[str]) -> Tensor:
-    header, shape = read_header(path), series.signal.shape[:3]
+    header = read_header(path)
     if header.volumes > 1:
         raise InputError(path, f"has {header.volumes} volumes, and a mask must have one")
-    mask, to_mask = read_mask(path), np.linalg.inv(header.affine) @ series.affine
-    if header.shape != shape or not np.allclose(to_mask, np.eye(4), atol=1e-3):
-        share = ndimage.affine_transform(
-            mask.float().numpy(), to_mask, output_shape=shape, order=1, mode="grid-constant"
-        )
-        mask = torch.from_numpy(share >= 0.5)
-        notes.append(f"{path.name} lies on another grid, so it was resampled by its affine.")
-    measured = (mask & has_signal(series)).contiguous()
-    if not measured.any():
-        raise InputError(path, "covers no voxel with signal; give a mask in the scan's own space")
-    if lost := int(mask.sum() - measured.sum()):
-        notes.append(f"{lost} voxels of {path.name} have no signal, and were left out.")
-    return measured
-
-
-def _checkable(scan: Scan, loaded: Loaded, table: GradientTable) -> list[tuple[Run, Indices]]:
-    """Each run that gives tensors alone, with its volumes and all b0s; or else the whole scan."""
-    owners = np.repeat(np.arange(len(scan.runs)), [len(run.table) for run in loaded.runs])
-    volumes = (np.flatnonzero((owners == index) | table.b0) for index in range(len(scan.runs)))
-    parts = [
-        part for part in zip(scan.runs, volumes, strict=True) if supports_tensor(table[part[1]])
-    ]
-    return parts or [(scan.runs[0], np.arange(len(table)))]
+    with blaming(path):
+        mask, changes = adopt_mask(read_mask(path), header.affine, series, path.name)
+    notes += changes
+    return mask
 
 
 def _check_table(

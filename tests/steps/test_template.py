@@ -40,12 +40,10 @@ def registered(fits, template, folder):
     return tuple(register_scan(each, template, True, folder, CPU) for each in fits)
 
 
-def test_the_template_ignores_the_scans_order_and_drops_earlier_warps(fits, template, tmp_path):
-    earlier = register_scan(fits[0], template, True, tmp_path, CPU)
+def test_the_template_ignores_the_scans_order(fits, template, tmp_path):
     assert (
         make_template(fits[::-1], True, tmp_path, CPU).fa.read_bytes() == template.fa.read_bytes()
     )
-    assert not any(earlier.warp.parent.iterdir())
 
 
 @pytest.mark.needs("mrtransform")

@@ -22,7 +22,7 @@ import torch
 from benchmarks import gpu
 from bids_odfglow import __version__
 from bids_odfglow.errors import OdfGlowError
-from bids_odfglow.pipeline.engine.resources import choose_device
+from bids_odfglow.pipeline.engine.devices import choose_device
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 

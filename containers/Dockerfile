@@ -15,4 +15,6 @@ COPY . /opt/checkout
 RUN /opt/checkout/containers/install.sh && rm -r /opt/checkout
 
 ENV PATH=/opt/odfglow/bin:$PATH FSLDIR=/opt/fsl LC_ALL=C.UTF-8
+# Otherwise torch sends some products to Triton, which needs a C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 ENTRYPOINT ["bids-odfglow"]

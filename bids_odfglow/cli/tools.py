@@ -141,7 +141,8 @@ def _generate(
 
     from bids_odfglow.io.formats.models import PRETRAINED
     from bids_odfglow.models.single_file import generate_file
-    from bids_odfglow.pipeline.engine.resources import available_processors, choose_device
+    from bids_odfglow.pipeline.engine.devices import choose_device
+    from bids_odfglow.pipeline.engine.resources import available_processors
 
     torch.set_num_threads(min(torch.get_num_threads(), available_processors()))
     unlike = generate_file(

@@ -34,7 +34,8 @@ VERSION_2 = {
 @pytest.fixture(autouse=True)
 def large_host(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:

@@ -10,9 +10,9 @@ from typing import Self
 import psutil
 import torch
 
-from bids_odfglow.errors import SettingsError
+from bids_odfglow.pipeline.engine.devices import choose_device
 from bids_odfglow.pipeline.engine.plugins import read_plugin
-from bids_odfglow.settings import Device, Settings
+from bids_odfglow.settings import Settings
 
 _MOST_THREADS = 8
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -65,17 +65,6 @@ def threads_for(values: int, most: int) -> int:
 def memory_gb_for(values: int, copies: float = 1.0) -> float:
     """A worker with its libraries, holding this many single-precision numbers."""
     return 0.6 + copies * values * 4 / 2**30
-
-
-def choose_device(device: Device) -> str:
-    if device == "cpu" or torch.cuda.is_available():
-        return "cpu" if device == "cpu" else "cuda"
-    if device == "cuda":
-        raise SettingsError(
-            "--device cuda: torch finds no GPU; ask the scheduler for one, "
-            "pass --nv to Singularity, or use --device cpu"
-        )
-    return "cpu"
 
 
 def available_processors() -> int:

@@ -1,0 +1,73 @@
+"""The shipped model, on simulated brains that it has not seen."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from bids_odfglow import api
+from bids_odfglow.diffusion.accuracy import angular_correlation
+from bids_odfglow.diffusion.csd import fit_csd
+from bids_odfglow.diffusion.noise import with_noise
+from bids_odfglow.diffusion.odf import fit_csa
+from bids_odfglow.diffusion.series import Series
+from bids_odfglow.geometry.odf import odf_distance
+from bids_odfglow.simulate.protocols import protocol_table
+from bids_odfglow.simulate.signal import clean_signal
+from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
+from workflows.pretraining.scans import lifelike_anatomy
+
+SHAPE, AFFINE = centred_grid(4.0, (24, 24, 10), (0, -18, 20))
+LONG = protocol_table("4x0,45x1200", 1)
+
+
+@cache
+def tissue():
+    return draw_tissue(lifelike_anatomy(3 * 10**6), SHAPE, AFFINE)
+
+
+def scanned(table, snr, seed=0):
+    clean = tissue().image(clean_signal(tissue(), table))
+    return with_noise(clean, snr, torch.Generator().manual_seed(seed))
+
+
+@cache
+def predicted(protocol="1x0,20x1200", snr=30):
+    table = protocol_table(protocol)
+    fit = api.fit(Series(scanned(table, snr), AFFINE, table), tissue().brain)
+    return fit, api.Model.load().generate_from_signal(fit)
+
+
+def white(image):
+    return torch.as_tensor(image)[tissue().white_matter & tissue().brain]
+
+
+def test_its_fibres_beat_deconvolution_and_its_own_from_tensors():
+    fit, made = predicted()
+    brain = tissue().brain
+
+    def deconvolved(signal, table):
+        return torch.zeros(*SHAPE, 45).index_put((brain,), fit_csd(signal[brain], table))
+
+    truth = white(deconvolved(scanned(LONG, 1e4), LONG))
+    blind = api.Model.load().generate(fit.tensors, fit.mask, AFFINE).fods
+    ours, from_tensors, csd = (
+        angular_correlation(white(x), truth).mean()
+        for x in (made.fods, blind, deconvolved(fit.scan.signal, fit.scan.table))
+    )
+    assert ours > max(csd + 0.03, from_tensors + 0.01)
+    assert (white(made.fods)[:, 0] / truth[:, 0]).median().item() == pytest.approx(1, abs=0.12)
+
+
+def test_fluid_has_hardly_any_fibres():
+    fluid = tissue().image(tissue().shares[:, 2] > 0.95).numpy()
+    assert fluid.sum() > 10
+    assert np.median(predicted()[1].density[fluid]) < 0.1
+
+
+@pytest.mark.parametrize("snr", [12, 30, 80])
+def test_the_radius_follows_the_noise(snr):
+    made = predicted(snr=snr)[1]
+    distance = odf_distance(white(made.odfs), fit_csa(white(scanned(LONG, snr, 1)), LONG))
+    assert 0.8 < (distance < white(made.radius)).float().mean() < 0.98

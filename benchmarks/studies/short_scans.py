@@ -82,7 +82,7 @@ def print_table(rows: list[Row]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[row.get(name, "") for name in columns] for row in rows]
     for line in [columns, ["---"] * len(columns), *cells]:
-        print("|", " | ".join(x if isinstance(x, str) else f"{x:.3f}" for x in line), "|")
+        print("|", " | ".join(x if isinstance(x, str) else f"{x:.4f}" for x in line), "|")
     print(flush=True)
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from benchmarks.harness import run_topic
 
 TOPICS = (
-    *("fits", "inputs", "correction", "registration", "permutations", "geometry"),
+    *("fits", "fibres", "inputs", "correction", "registration", "permutations", "geometry"),
     *("flow", "reports", "commands", "hcp", "scaling", "gpu"),
 )
-_WITH_MRTRIX = {"registration", "permutations", "hcp"}
+_WITH_MRTRIX = {"fibres", "registration", "permutations", "hcp"}
 
 
 def main() -> int:

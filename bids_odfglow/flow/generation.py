@@ -67,7 +67,7 @@ def generate(
         likelihood = model.source.pick(conditional.source_log_density, conditional.sites)
         columns = [model.odfs_of(mode), spread, likelihood]
         if fibres:
-            fods = model.fods_of(mode)
+            fods = model.restored_fods(mode)
             peaks = find_peaks(fods)
             drawn = peak_confidence(peaks, map(model.fods_of, samples))
             shape = mode[:, -HARMONICS:]

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bids_odfglow.diffusion.peaks import CONE_SHARE, MATCH_DEGREES, PeakConfidence, nearest_degrees
+from bids_odfglow.flow.radius import pinball
 
 CUES = 7
 _MOST_PEAKS_FITTED = 200_000
@@ -58,12 +59,12 @@ def fit_calibration(peaks: Tensor, cues: Tensor, true_peaks: Tensor, start: Tens
     def surprise(weights: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(cues @ weights, found.double(), reduction="sum")
 
-    def pinball(weights: Tensor) -> Tensor:
+    def misfit(weights: Tensor) -> Tensor:
         excess = angles[found].clamp_min(0.1).log() - cues[found] @ weights
-        return (excess * (CONE_SHARE - (excess < 0).double())).sum()
+        return pinball(excess, CONE_SHARE).sum()
 
     starts = start.double().cpu().unbind(1)
-    return torch.stack([_minimum(surprise, starts[0]), _minimum(pinball, starts[1])], 1).to(start)
+    return torch.stack([_minimum(surprise, starts[0]), _minimum(misfit, starts[1])], 1).to(start)
 
 
 @torch.enable_grad()

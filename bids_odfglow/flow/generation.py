@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.peaks import PeakConfidence, find_peaks, peak_confidence
+from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.flow.confidence import CUES, calibrated, fit_calibration, peak_cues
 from bids_odfglow.flow.glow import Conditional
 from bids_odfglow.flow.grids import Sites
 from bids_odfglow.flow.inputs import ModelInput, TrainingScan
 from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.odf_glow import HARMONICS, OdfGlow
+from bids_odfglow.flow.radius import COVERAGE, radius_cues
 from bids_odfglow.flow.tiling import in_tiles
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_distance
-
-COVERAGE = 0.9
 
 _DRAWS = 6
 _CPU_BLOCK, _GPU_BLOCK = 8000, 2**21
@@ -43,6 +43,8 @@ class Generation:
     """Harmonics (voxels, 45)."""
     radius: Tensor
     """The distance in radians within which 90% of plausible ODFs lie."""
+    spread: Tensor
+    """The draws' RMS distance from the ODF, from which that radius was calibrated."""
     log_likelihood: Tensor
     """Of the voxel's tensor under the tensor stream, in nats."""
     fibres: Fibres | None
@@ -78,9 +80,11 @@ def generate(
     view, rows = _over_the_brain(model, scan, describe, tile=tile)
     odfs, scalars, rest = rows.tensor_split([HARMONICS, HARMONICS + 2], 1)
     spread, log_likelihood = view.scanner_values(scalars).unbind(-1)
-    radius = (model.radius_factor * spread).clamp_max(torch.pi / 2)
+    odfs, radius = view.scanner_odfs(odfs), model.radius_factor * spread
+    if model.radius_correction:
+        radius *= by_blocks(model.radius_correction, radius_cues(scan, odfs, spread))
     found = _fibres(model, view, rest) if fibres else None
-    return Generation(view.scanner_odfs(odfs), radius, log_likelihood, found)
+    return Generation(odfs, radius.clamp_max(torch.pi / 2), spread, log_likelihood, found)
 
 
 @torch.no_grad()

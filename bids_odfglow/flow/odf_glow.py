@@ -11,6 +11,7 @@ from bids_odfglow.flow.glow import TwoStreamGlow
 from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.flow.networks import AngularBlock, Context
 from bids_odfglow.flow.presets import RESIDUALS, Architecture
+from bids_odfglow.flow.radius import RadiusCorrection
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry import odf
 from bids_odfglow.geometry.flat import PositiveReals
@@ -42,7 +43,7 @@ class OdfGlow(TwoStreamGlow):
     """
 
     radius_factor: Tensor
-    """The 90% radius over the flow's own RMS spread, as calibrated on held-out voxels."""
+    """The last factor on the 90% radius, as calibrated on held-out voxels."""
     peak_calibration: Tensor
     """What turns the draws' peaks into probabilities and cones; see `flow.confidence`."""
 
@@ -61,6 +62,7 @@ class OdfGlow(TwoStreamGlow):
                 if architecture.angular == "none"
                 else AngularBlock(architecture.angular)
             )
+            self.radius_correction = RadiusCorrection() if architecture.signal else None
         self.register_buffer("radius_factor", torch.ones(()))
         if architecture.fibres:
             self.register_buffer("peak_calibration", uncalibrated())

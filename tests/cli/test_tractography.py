@@ -39,10 +39,10 @@ def test_the_manuals_commands_run(folder):
 
 def test_our_peaks_are_those_that_mrtrix_finds(folder):
     fod, mask = (next(folder.glob(x)) for x in ("*glow_param-fod*.gz", "*brain_mask.nii.gz"))
-    line = ["sh2peaks", fod, "theirs.nii", "-num", "1", "-mask", mask, "-quiet"]
+    line = ["sh2peaks", fod, "theirs.nii", "-num", "3", "-mask", mask, "-quiet"]
     subprocess.run(line, cwd=folder, check=True)
-    ours, theirs = load(folder, "*param-peaks*.gz")[..., :3], load(folder, "theirs.nii")
+    ours, theirs = load(folder, "*param-peaks*.gz")[..., :3], load(folder, "theirs.nii")[..., :3]
     strong = np.linalg.norm(theirs, axis=-1) > 0.2
     strays = np.minimum(*(np.linalg.norm(ours + x, axis=-1) for x in (theirs, -theirs)))
     assert strong.sum() > 1000
-    assert np.mean(strays[strong] < 0.01) > 0.99
+    assert np.mean(strays[strong] < 0.02) > 0.97

@@ -6,7 +6,8 @@ Brains and scans are simulated on the training device, as they are needed.
 """
 
 import argparse
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +17,12 @@ from pytorch_optimizer import SOAP
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.flow.examples import Example
 from bids_odfglow.flow.generation import calibrate, generate
+from bids_odfglow.flow.inputs import TrainingScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import DEFAULT_ARCHITECTURE, Architecture, Schedule
+from bids_odfglow.flow.radius import radius_cues
 from bids_odfglow.flow.training import Trainer
+from bids_odfglow.geometry.odf import odf_distance
 from bids_odfglow.io.formats.models import ModelCard, save_model
 from workflows.pretraining.scans import Window, draw_scan, draw_window
 
@@ -42,11 +46,14 @@ class Simulation:
         return self.scans
 
     def __getitem__(self, seed: int) -> Example:
+        scan = self.scan(seed)
+        return self.model.example(scan.short, scan.odfs, scan.fods)
+
+    def scan(self, seed: int) -> TrainingScan:
         brain = seed % self.brains
         if brain not in self._windows:
             self._windows[brain] = draw_window(brain, self.size, self.model.radius_factor.device)
-        scan = draw_scan(self._windows[brain], seed)
-        return self.model.example(scan.short, scan.odfs, scan.fods)
+        return draw_scan(self._windows[brain], seed)
 
 
 def pretrain(
@@ -63,11 +70,11 @@ def pretrain(
     seeds = range(HELD_OUT_SEEDS, HELD_OUT_SEEDS + held_out)
     unseen = [draw_scan(draw_window(seed, size, device), seed) for seed in seeds]
     validation = [model.example(scan.short, scan.odfs, scan.fods) for scan in unseen]
-    trainer = Trainer(
-        model, Simulation(model, scans, brains, size), validation, schedule, OPTIMIZER
-    )
+    simulation = Simulation(model, scans, brains, size)
+    trainer = Trainer(model, simulation, validation, schedule, OPTIMIZER)
     trainer.standardize()
     trainer.run("Pretraining")
+    fit_radius(model, map(simulation.scan, range(scans, scans + 8 * held_out)), schedule.steps // 2)
     made = [(generate(model, scan.short), scan) for scan in unseen]
     calibrate(model, [(each, scan, scan.white_matter) for each, scan in made])
     card = ModelCard(
@@ -83,6 +90,17 @@ def pretrain(
         history=tuple(trainer.history),
     )
     return model, card
+
+
+def fit_radius(model: OdfGlow, scans: Iterable[TrainingScan], steps: int) -> None:
+    """On further scans, of which every sixth is given as tensors alone."""
+    cues, needed = [], []
+    for number, scan in enumerate(scans):
+        short = scan.short if number % 6 else replace(scan.short, signal=None)
+        made = generate(model, short, fibres=False)
+        cues.append(radius_cues(short, made.odfs, made.spread))
+        needed.append(odf_distance(made.odfs, scan.odfs) / made.spread)
+    model.radius_correction.fit(torch.cat(cues), torch.cat(needed).clamp_min(1e-3), steps)
 
 
 def main() -> None:

@@ -1,0 +1,63 @@
+"""How far the 90% radius is from the flow's own spread, which follows noise too weakly."""
+
+import torch
+from torch import Tensor, nn
+
+from bids_odfglow.diffusion.tensor import fractional_anisotropy, mean_diffusivity
+from bids_odfglow.flow.inputs import ModelInput
+from bids_odfglow.flow.networks import zeroed
+from bids_odfglow.flow.presets import SCALARS
+
+COVERAGE = 0.9
+
+_WIDTH = 48
+_BATCH = 2048
+
+
+def radius_cues(scan: ModelInput, odfs: Tensor, spread: Tensor) -> Tensor:
+    """(voxels, 21): the scan's brightness, noise and protocol, and the sizes of what was made."""
+    tensors = scan.tensors.to(odfs)
+    sizes = [
+        10 * spread,
+        1000 * mean_diffusivity(tensors).clamp(1e-4, 5e-3),
+        *(20 * part.norm(dim=1) for part in odfs[:, 1:28].split([5, 9, 13], 1)),
+    ]
+    logs = torch.stack(sizes, 1).add(0.02).log()
+    anisotropy = 3 * fractional_anisotropy(tensors)
+    return torch.column_stack([scan.context().scalars.to(odfs), logs, anisotropy]).clamp(-6, 6)
+
+
+class RadiusCorrection(nn.Module):
+    """A factor for each voxel, from its cues. It is 1 until it has been fitted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = nn.Sequential(
+            nn.Linear(SCALARS + 6, _WIDTH),
+            nn.SiLU(),
+            nn.Linear(_WIDTH, _WIDTH),
+            nn.SiLU(),
+            zeroed(nn.Linear(_WIDTH, 1)),
+        )
+
+    def forward(self, cues: Tensor) -> Tensor:
+        log_factor: Tensor = self.network(cues)[:, 0]
+        return log_factor.exp()
+
+    @torch.enable_grad()
+    def fit(self, cues: Tensor, needed: Tensor, steps: int) -> None:
+        """Quantile regression on the factors that would just have reached the references."""
+        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05)
+        rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps)
+        random = torch.Generator().manual_seed(0)
+        for _ in range(steps):
+            rows = torch.randint(len(cues), (_BATCH,), generator=random)
+            optimizer.zero_grad()
+            pinball((needed[rows] / self(cues[rows])).log(), COVERAGE).mean().backward()
+            optimizer.step()
+            rates.step()
+
+
+def pinball(excess: Tensor, share: float) -> Tensor:
+    """The loss that is least where this share of the excesses is negative."""
+    return torch.maximum(share * excess, (share - 1) * excess)

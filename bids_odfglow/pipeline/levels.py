@@ -24,7 +24,7 @@ from bids_odfglow.pipeline.group import grid_voxels, run_group
 from bids_odfglow.pipeline.plan import Planned
 from bids_odfglow.pipeline.workflows.group import init_identity_wf
 from bids_odfglow.pipeline.workflows.participant import init_fit_wf, init_generate_wf
-from bids_odfglow.pipeline.workflows.train import init_population_wf, init_ridge_wf, init_train_wf
+from bids_odfglow.pipeline.workflows.train import init_baseline_wf, init_train_wf
 from bids_odfglow.records.group import GroupResult
 from bids_odfglow.records.scans import (
     Accuracy,
@@ -77,7 +77,7 @@ class Levels:
     def participant(self) -> None:
         self.fit_and_generate()
         if not self.settings.participant_label:
-            self._score_ridge()
+            self._score_baseline()
             self._tabulate_accuracy()
 
     def train(self) -> None:
@@ -96,14 +96,13 @@ class Levels:
         results = self.results
         if not (fits := self._fitted(self.plan.chosen)):
             return
-        self._score_ridge()
-        try:
-            found = fits, results.generated, results.failures
-            results.group, space = run_group(self.runner, self.plan.table, *found)
-            results.failures += results.group.failures
-            self._compare_across_participants(space)
-        finally:
-            self._tabulate_accuracy()
+        self._score_baseline()
+        found = fits, results.generated, results.failures
+        results.group, space = run_group(self.runner, self.plan.table, *found)
+        results.failures += results.group.failures
+        self._score_baseline(space)
+        self._measure_identity(space)
+        self._tabulate_accuracy()
 
     def fit_and_generate(self) -> None:
         """A job for single participants never trains, as each task of an array would."""
@@ -157,9 +156,8 @@ class Levels:
     def _train(self, training: _Training) -> None:
         # Models are trained on GPUs and used on CPUs, so only the train level asks for its device.
         workflows, any_device = self._training_workflows(training), self.settings.level != "train"
-        self.results.models = self.runner.run("train_wf", "Training", workflows, any_device).of(
-            Trained
-        )
+        endings = self.runner.run("train_wf", "Training", workflows, any_device)
+        self.results.models = endings.of(Trained)
         if not self.runner.job:
             return
         for fold in (fold for fold, fits in training.items() if not fits):
@@ -170,10 +168,9 @@ class Levels:
             entry = Entry(self.out, "study", "folds")
             entry.load_or_store(key_of(self.out, rows), Path, lambda: write_tsv(table, rows))
             folds = set(map(str, self.plan.folds.values()))
-            for entry in entries(self.out, "study/train_fold_*") + entries(
-                self.out, "study/ridge_*"
-            ):
-                if entry.step.rpartition("_")[2] not in folds:
+            for entry in entries(self.out, "study/*"):
+                kind, _, fold = entry.step.rpartition("_")
+                if kind in ("train_fold", "ridge") and fold not in folds:
                     entry.remove()
 
     def _training_workflows(self, training: _Training) -> Iterator[Workflow]:
@@ -215,9 +212,10 @@ class Levels:
         results.accuracies = [each for each in scores if each.name not in seen]
         short = (each.fits.scan.name for each in results.generated if not each.fits.reference)
         results.ungenerated = set(workflows).difference(short, (each.name for each in scores))
-        for name in entry_of.keys() - {*workflows, *results.waiting} if self.runner.job else ():
+        if self.runner.job and not self.settings.participant_label:
             # With one split, those who are trained on have no ODFs to come.
-            if self._is_cross_fitted(name):
+            passed_over = entry_of.keys() - {*workflows, *results.waiting}
+            for name in filter(self._is_cross_fitted, passed_over):
                 entry_of[name].remove()
 
     def _generate_workflow(self, fits: Fits) -> Workflow | None:
@@ -249,62 +247,50 @@ class Levels:
     def _is_cross_fitted(self, name: ScanName) -> bool:
         return self.plan.cross_fitting and self.settings.of(name.participant).model == "auto"
 
-    def _score_ridge(self) -> None:
-        workflows = (
-            given(
-                init_ridge_wf(
-                    self.out,
-                    fold,
-                    len(tested),
-                    voxels=grid_voxels(training[:1]),
-                    name=f"fold_{fold}_wf",
-                ),
-                training=training[:RIDGE_SCANS],
-                tested=tested,
-            )
-            for fold, training, tested in self._baseline_folds(self.results.fits)
-        )
-        endings = self.runner.run("ridge_wf", "Fitting baselines", workflows)
-        self.results.accuracies += self._noted(endings).of(Accuracy)
-
-    def _compare_across_participants(self, space: CommonSpace) -> None:
-        """The baseline and the check that need everyone in one space."""
-        results, warps, workflows = self.results, {x.name: x for x in space.registered}, []
-        for fold, training, tested in self._baseline_folds(warps):
-            workflow = init_population_wf(
+    def _score_baseline(self, space: CommonSpace | None = None) -> None:
+        """Ridge regression or, in a common space, the population mean, on the flow's own folds."""
+        results, warps = self.results, {x.name: x for x in space.registered} if space else {}
+        usable = warps or results.fits
+        scored = sorted({each.name for each in results.accuracies if each.name in usable}, key=str)
+        fold_of, workflows = {name: self.plan.folds[name.participant] for name in scored}, []
+        for fold in sorted({fold for fold in fold_of.values() if fold is not None}):
+            training = self._fitted([x for x in self.plan.training_scans(fold) if x.name in usable])
+            if not training:
+                continue
+            # By content, which is as good as at random and does not depend on labels.
+            training.sort(key=lambda fits: fits.scan.source_hashes)
+            tested = [name for name in scored if fold_of[name] == fold]
+            workflow = init_baseline_wf(
                 self.out,
+                "population" if space else "ridge",
                 fold,
                 len(tested),
                 voxels=grid_voxels(training[:1]),
                 work=self.settings.work,
                 name=f"fold_{fold}_wf",
             )
-            pairs = [(fits, warps[fits.scan.name]) for fits in training[:POPULATION_SCANS]]
-            given(workflow, template=space.template, training=pairs, tested=tested)
-            workflows.append(given(workflow, registered=[warps[x.scan.name] for x in tested]))
-        both = [x for x in space.normalized if {"reference", "generated"} <= x.points.keys()]
-        if len(both) > 1:
-            generated = [each for each in results.generated if each.fits.scan.name in warps]
-            workflow = init_identity_wf(self.out, seed=self.settings.random_seed)
-            workflows.append(given(workflow, normalized=both, generated=generated))
-        else:
-            Entry(self.out, "study", "measure_identity").remove()
-        endings = self._noted(self.runner.run("population_wf", "Comparing participants", workflows))
-        results.identity = next(iter(endings.of(Identity)), None)
+            given(
+                workflow, tested=[results.fits[x] for x in tested], training=training[:RIDGE_SCANS]
+            )
+            if space:
+                pairs = [(fits, warps[fits.scan.name]) for fits in training[:POPULATION_SCANS]]
+                registered = [warps[name] for name in tested]
+                given(workflow, template=space.template, training=pairs, registered=registered)
+            workflows.append(workflow)
+        stage = "population_wf" if space else "ridge_wf"
+        endings = self._noted(self.runner.run(stage, "Fitting baselines", workflows))
         results.accuracies += endings.of(Accuracy)
 
-    def _baseline_folds(
-        self, among: Iterable[ScanName]
-    ) -> Iterator[tuple[int, list[Fits], list[Fits]]]:
-        """Each fold's training scans and scored scans, so that baselines learn as the flow does."""
-        usable, scored = set(among), {each.name for each in self.results.accuracies}
-        fold_of = {x: self.plan.folds[x.participant] for x in sorted(scored & usable, key=str)}
-        for fold in sorted({fold for fold in fold_of.values() if fold is not None}):
-            training = self._fitted([x for x in self.plan.training_scans(fold) if x.name in usable])
-            # By content, which is as good as at random and does not depend on labels.
-            training.sort(key=lambda fits: fits.scan.source_hashes)
-            if training:
-                yield fold, training, [self.results.fits[x] for x in fold_of if fold_of[x] == fold]
+    def _measure_identity(self, space: CommonSpace) -> None:
+        both = {x.name: x for x in space.normalized if {"reference", "generated"} <= set(x.points)}
+        if len(both) < 2:
+            Entry(self.out, "study", "measure_identity").remove()
+            return
+        generated = [each for each in self.results.generated if each.fits.scan.name in both]
+        workflow = init_identity_wf(self.out, seed=self.settings.random_seed)
+        given(workflow, normalized=list(both.values()), generated=generated)
+        endings = self.runner.run("comparison_wf", "Comparing participants", [workflow])
+        (self.results.identity,) = endings.of(Identity)
 
     def _tabulate_accuracy(self) -> None:
         scores, entry = self.results.accuracies, Entry(self.out, "study", "accuracy")

@@ -9,6 +9,7 @@ from bids_odfglow.errors import InputError, OdfGlowError
 from bids_odfglow.io.bids.participants import find_column, read_participants
 from bids_odfglow.io.derivatives.cache import Entry, checksum, entries, hash_of, key_of
 from bids_odfglow.io.derivatives.outdated import CHANGE, LABELS, Labels, mark_outdated
+from bids_odfglow.io.derivatives.upgrade import dataset_note
 from bids_odfglow.io.text import read_json
 from bids_odfglow.pipeline.plan import Plan
 from bids_odfglow.settings import Settings
@@ -47,27 +48,21 @@ def labels_of(settings: Settings, table: pd.DataFrame, participants: Sequence[st
 
 
 def check_same_dataset(plan: Plan) -> None:
-    """A dataset may move, and its scans may be replaced, but not both at once."""
+    """A dataset may move, and its scans may be replaced, so it is known by any one that was not."""
     settings, out = plan.settings, plan.settings.output_dir
-    made = _scans_in(out, settings.participant_label)
-    if not made or _dataset_note(out).read().result == _identity(settings):
-        return
-    for entry in (each for each in _scans_in(out) if each.participant in plan.dataset.participants):
+    made = _scans_in(out)
+    shared = [entry for entry in made if entry.participant in plan.dataset.participants]
+    for entry in sorted(shared, key=lambda entry: entry.participant not in plan.participants):
         images = (run.image for x in plan.scans(entry.participant or "") for run in x.scan.runs)
         if any(hash_of(out, image) in entry.read().key.inputs for image in images):
             return
-    raise InputError(out, "holds another dataset's results; choose a folder of its own")
+    is_its_only_scan = len(made) == 1 and dataset_note(out).read().result == identity_of(settings)
+    # A job may have been given a copy of its own participants alone.
+    if (shared if settings.participant_label else made) and not is_its_only_scan:
+        raise InputError(out, "holds another dataset's results; choose a folder of its own")
 
 
-def note_dataset(settings: Settings) -> None:
-    _dataset_note(settings.output_dir).note(_identity(settings))
-
-
-def _dataset_note(out: Path) -> Entry:
-    return Entry(out, "study", "dataset")
-
-
-def _identity(settings: Settings) -> str:
+def identity_of(settings: Settings) -> str:
     description = settings.bids_dir / "dataset_description.json"
     name = read_json(description).get("Name") if description.is_file() else None
     return checksum([settings.bids_dir, name])

@@ -7,11 +7,12 @@ from typing import Literal
 from bids_odfglow.io.derivatives.cache import checksum
 from bids_odfglow.io.derivatives.jobs import Claim, Job, job_in, remove_work
 from bids_odfglow.io.derivatives.names import describe_dataset
+from bids_odfglow.io.derivatives.upgrade import dataset_note
 from bids_odfglow.io.files import locked
 from bids_odfglow.pipeline.checks import Checked
 from bids_odfglow.pipeline.engine.runner import Runner, running
 from bids_odfglow.pipeline.levels import Levels, Results
-from bids_odfglow.pipeline.outdated import note_dataset, survey
+from bids_odfglow.pipeline.outdated import identity_of, survey
 from bids_odfglow.pipeline.reporting import finished_participants, page_workflows, write_reports
 from bids_odfglow.records.scans import ScanName
 from bids_odfglow.reports.records import Report
@@ -37,7 +38,7 @@ def taking_turn(checked: Checked) -> Iterator[Job]:
 def run_level(checked: Checked, job: Job) -> Results:
     plan, settings = checked.plan, checked.plan.settings
     describe_dataset(job.out, settings.bids_dir)
-    note_dataset(settings)
+    dataset_note(job.out).note(identity_of(settings))
     # Before the work too, since a run that is killed cannot mark anything afterwards.
     survey(plan)
     try:

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import AliasChoices, Field
 
 from bids_odfglow.records.scans import Failure, Image, ScanName
 from bids_odfglow.records.template import CommonSpace
@@ -62,10 +59,8 @@ class Tested:
     regions: Path | None
     findings: Path | None
     """The small p-values of some permutations, from which IoU and its chance level follow."""
-    permutations: Annotated[
-        int, Field(validation_alias=AliasChoices("permutations", "relabellings"))
-    ]
-    """How many were tested, the observed one among them. Version 0.1.0 stored the other name."""
+    permutations: int
+    """How many were tested, the observed one among them."""
     exact: bool
     left_out: int
     """Mask voxels that were constant or not finite."""

@@ -8,6 +8,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from bids_odfglow.io.files import content_hash, locked, write_text
 from bids_odfglow.stats.variables import category
 
 _FILE = re.compile(r'"([^"]+) sha256:(\w{64})"')
-_RENAMED = {'"opposed":': '"reverse":', '"relabellings":': '"permutations":'}
+
+
+def dataset_note(out: Path) -> Entry:
+    """Which dataset OUT serves. Every run since 0.1.0 leaves this note."""
+    return Entry(out, "study", "dataset")
 
 
 def upgrade_cache(out: Path) -> None:
     """An interrupted upgrade goes on where it stopped."""
-    done = out / CACHE / "format"
-    if done.exists() or not done.parent.is_dir():
+    if dataset_note(out).path.exists() or not (out / CACHE).is_dir():
         return
-    with locked(done.with_suffix(".lock")):
+    with locked(out / CACHE / "upgrade.lock"):
         found = {entry: _read(entry) for entry in entries(out)}
         shared = (x for entry, x in found.items() if not entry.owner.startswith("group-"))
         places = {Path(name).name: name for x in shared for name in x.get("written", ())}
@@ -36,15 +40,12 @@ def upgrade_cache(out: Path) -> None:
                 column = {each: x for each, x in found.items() if each.owner == entry.owner}
                 _upgrade_column(entry, column, places)
         _adopt_tables(out)
-        write_text(done, "2\n")
 
 
 def _read(entry: Entry) -> dict[str, Any]:
-    text = entry.path.read_text(encoding="utf-8")
-    for old, new in _RENAMED.items():
-        text = text.replace(old, new)
-    with suppress(ValueError):
-        return dict(json.loads(text))
+    with suppress(FileNotFoundError, ValueError):
+        text = entry.path.read_text("utf-8").replace('"opposed":', '"reverse":')
+        return dict(json.loads(text.replace('"relabellings":', '"permutations":')))
     return {}
 
 
@@ -66,11 +67,9 @@ def _upgrade_step(entry: Entry, old: dict[str, Any], places: dict[str, str]) -> 
         files |= _number_families(entry.out, files)
     key = _key(arguments, places)
     if entry.step == "report_group":
-        # Its sources are the column's copies of files, which have the same names as the shared.
-        study, last = arguments["study"], Entry(entry.out, "study", "last_test").read()
-        sources = {name: digest for name, digest in last.files.items() if digest in key.inputs}
-        key = _key(study["participants"], places)
-        key.sources.update(sources)
+        # It shows the column's copies of files, which have the same names as the shared ones.
+        files_shown = Entry(entry.out, "study", "last_test").read().files
+        key = replace(key, sources=files_shown)
     new = Entry(entry.out, entry.owner, entry.step.removesuffix(f"_{entry.owner}"))
     new.write(Stored(key, result, files, tuple(old["written"])))
     if new != entry:
@@ -121,8 +120,8 @@ def _number_families(out: Path, names: Iterable[str]) -> dict[str, str]:
     for name in names:
         if name.endswith(("/cohort.tsv", "/folds.tsv")) and (out / name).exists():
             header, *rows = (x.split("\t") for x in (out / name).read_text("utf-8").splitlines())
-            column, numbers = header.index("family"), dict[str, int]()
-            for row in (row for row in rows if row[column] != "n/a"):
+            column, numbers = [*header, "family"].index("family"), dict[str, int]()
+            for row in (row for row in rows if row[column:] and row[column] != "n/a"):
                 row[column] = str(numbers.setdefault(row[column], len(numbers) + 1))
             text = "".join("\t".join(row) + "\n" for row in (header, *rows))
             hashes[name] = content_hash(write_text(out / name, text))

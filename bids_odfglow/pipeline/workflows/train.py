@@ -1,6 +1,8 @@
 """The workflows that learn from long scans: the flow, and the baselines beside it."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from nipype import Workflow
 
@@ -12,6 +14,10 @@ from bids_odfglow.steps.model.recipe import Recipe, values_in_training
 from bids_odfglow.steps.model.train import train_model
 
 _NETWORK_GB = 1.0
+_BASELINES: dict[str, Any] = {
+    "ridge": (baselines.train_ridge, baselines.evaluate_ridge),
+    "population": (baselines.average_references, baselines.evaluate_population),
+}
 
 
 def init_train_wf(
@@ -45,64 +51,29 @@ def init_train_wf(
     return graph.workflow(model=model)
 
 
-def init_ridge_wf(
-    out: Path, fold: int, scans: int, *, voxels: int = 0, name: str = "ridge_wf"
-) -> Workflow:
-    """Fit the ridge baseline, and score it.
-
-    Inputs: `training`, and the fits of so many `scans` in `tested`. Outputs: `accuracies`.
-    """
-    graph = Graph(name, ("training", "tested"), out)
-    mem_gb = memory_gb_for(voxels * ODF_VALUES_A_VOXEL)
-    ridge = graph.step(
-        baselines.train_ridge,
-        name=f"ridge_{fold}",
-        owner="study",
-        mem_gb=mem_gb,
-        training=graph["training"],
-        fold=fold,
-    )
-    scores = (
-        graph.step(baselines.evaluate_ridge, mem_gb=mem_gb, fits=graph["tested"][n], baseline=ridge)
-        for n in range(scans)
-    )
-    return graph.workflow(accuracies=graph.gather("accuracies", scores))
-
-
-def init_population_wf(
+def init_baseline_wf(
     out: Path,
+    method: Literal["ridge", "population"],
     fold: int,
     scans: int,
     *,
     voxels: int = 0,
     work: Path | None = None,
-    name: str = "population_wf",
+    name: str = "baseline_wf",
 ) -> Workflow:
-    """Average references on the template, and score that mean as a prediction.
+    """Learn a baseline from the fits in `training`, and score it on so many `scans` in `tested`.
 
-    Inputs: `template`; `training`, in pairs of fits and their registration; and `tested` and
-    `registered`, of so many `scans`. Outputs: `accuracies`.
+    The population mean also needs the `template`, and their warps in `registered`; its `training`
+    has pairs of fits and warps. Outputs: `accuracies`.
     """
-    graph = Graph(name, ("template", "training", "tested", "registered"), out, work)
-    mem_gb = memory_gb_for(voxels * ODF_VALUES_A_VOXEL)
-    mean = graph.step(
-        baselines.average_references,
-        name=f"population_{fold}",
-        owner="study",
-        mem_gb=mem_gb,
-        training=graph["training"],
-        template=graph["template"],
-        fold=fold,
-    )
-    scores = (
-        graph.step(
-            baselines.evaluate_population,
-            mem_gb=mem_gb,
-            fits=graph["tested"][n],
-            registered=graph["registered"][n],
-            template=graph["template"],
-            baseline=mean,
-        )
-        for n in range(scans)
-    )
+    graph = Graph(name, ("training", "tested", "template", "registered"), out, work)
+    step, scores = partial(graph.step, mem_gb=memory_gb_for(voxels * ODF_VALUES_A_VOXEL)), []
+    learn, score = _BASELINES[method]
+    if method == "population":
+        step = partial(step, template=graph["template"])
+    name = f"{method}_{fold}"
+    learned = step(learn, name=name, owner="study", training=graph["training"], fold=fold)
+    for n in range(scans):
+        warp: Any = {"registered": graph["registered"][n]} if method == "population" else {}
+        scores.append(step(score, fits=graph["tested"][n], baseline=learned, **warp))
     return graph.workflow(accuracies=graph.gather("accuracies", scores))

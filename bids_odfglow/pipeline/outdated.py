@@ -8,7 +8,7 @@ import pandas as pd
 from bids_odfglow.errors import InputError, OdfGlowError
 from bids_odfglow.io.bids.participants import find_column, read_participants
 from bids_odfglow.io.derivatives.cache import Entry, checksum, entries, hash_of, key_of
-from bids_odfglow.io.derivatives.outdated import CHANGE, LABELS, Labels, mark_outdated
+from bids_odfglow.io.derivatives.outdated import CHANGE, LABELS, Labels, entries_of, mark_outdated
 from bids_odfglow.io.derivatives.upgrade import dataset_note
 from bids_odfglow.io.text import read_json
 from bids_odfglow.pipeline.plan import Plan
@@ -23,7 +23,7 @@ def survey(plan: Plan) -> dict[str, list[str]]:
     nobody else.
     """
     settings, out = plan.settings, plan.settings.output_dir
-    for entry in _scans_in(out, settings.participant_label):
+    for entry in entries_of(out, settings.participant_label, "preprocess_scan"):
         Entry(out, entry.owner, CHANGE).note(_change_of_scan(plan, entry))
     if settings.level == "group" or not settings.participant_label:
         for entry in entries(out, f"group-*/{LABELS}"):
@@ -50,7 +50,7 @@ def labels_of(settings: Settings, table: pd.DataFrame, participants: Sequence[st
 def check_same_dataset(plan: Plan) -> None:
     """A dataset may move, and its scans may be replaced, so it is known by any one that was not."""
     settings, out = plan.settings, plan.settings.output_dir
-    made = _scans_in(out)
+    made = entries_of(out, (), "preprocess_scan")
     shared = [entry for entry in made if entry.participant in plan.dataset.participants]
     for entry in sorted(shared, key=lambda entry: entry.participant not in plan.participants):
         images = (run.image for x in plan.scans(entry.participant or "") for run in x.scan.runs)
@@ -66,11 +66,6 @@ def identity_of(settings: Settings) -> str:
     description = settings.bids_dir / "dataset_description.json"
     name = read_json(description).get("Name") if description.is_file() else None
     return checksum([settings.bids_dir, name])
-
-
-def _scans_in(out: Path, participants: Sequence[str] = ()) -> list[Entry]:
-    owners = [f"sub-{label}{rest}" for label in participants for rest in ("", "_*")] or ["sub-*"]
-    return [entry for owner in owners for entry in entries(out, f"{owner}/preprocess_scan")]
 
 
 def _change_of_scan(plan: Plan, entry: Entry) -> str | None:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import product
 from pathlib import Path
 
 from bids_odfglow.io.derivatives.cache import BANNER, Entry, Stored, changed, entries, is_result
@@ -37,29 +38,14 @@ def mark_outdated(out: Path, participants: Sequence[str] = ()) -> dict[str, list
 
     Of participants' own results, only those of the ones named are looked at, or else everyone's.
     """
-    notes = dict(_notes(out))
-    unsound = {
-        name: reason
-        for owner, reason in notes.items()
-        for entry in entries(out, f"{owner}/*")
-        for name in entry.read().written
-    }
-    own = [f"sub-{label}{rest}" for label in participants for rest in ("", "_*")] or ["sub-*"]
-    reasons, files = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    reasons, files = defaultdict[str, set[str]](set), defaultdict[str, list[str]](list)
     pages: dict[str, Entry] = {}
-    for entry in (x for owner in (*own, "study", "group-*") for x in entries(out, f"{owner}/*")):
-        stored = entry.read()
-        names = [x for x in stored.written if is_result(out, out / x) and (out / x).exists()]
-        found = set(_reasons(out, stored, unsound)) if names else set()
-        for name in names:
-            if name.endswith(".html"):
-                pages[name] = entry
-                reasons[name] |= found
-            elif not name.startswith("logs/") and (
-                why := found | {notes.get(entry.owner, "")} - {""}
-            ):
-                reasons[_folder_of(name)] |= why
-                files[_folder_of(name)].add(name)
+    for entry, name, found in _judged(out, participants):
+        if name.endswith(".html"):
+            pages[name], reasons[name] = entry, found
+        elif found:
+            reasons[_folder_of(name)] |= found
+            files[_folder_of(name)].append(name)
 
     folders = [f"sub-{label}" for label in participants] or ["sub-*"]
     for pattern in (*folders, "models", "group", "group/*"):
@@ -70,20 +56,41 @@ def mark_outdated(out: Path, participants: Sequence[str] = ()) -> dict[str, list
         lines = ["Outdated, because:", *_listed(reasons[folder]), "", _ADVICE, *sorted(outdated)]
         write_text(out / folder / MARKER, "\n".join(lines) + "\n")
     for page, entry in pages.items():
-        reasons[page] |= (
-            reasons.get(page.removesuffix(".html"), set()) if entry.participant else set()
-        )
+        # A participant's page also speaks for the files that it does not show.
+        reasons[page] |= reasons[entry.owner]
         with entry.locked():
             _mark_page(out / page, _listed(reasons[page]))
     return {place: _listed(found) for place, found in sorted(reasons.items()) if found}
 
 
-def _notes(out: Path) -> Iterator[tuple[str, str]]:
+def entries_of(out: Path, participants: Sequence[str], step: str = "*") -> list[Entry]:
+    """Those of the participants named, or else of all."""
+    owners = [f"sub-{label}{rest}" for label in participants for rest in ("", "_*")] or ["sub-*"]
+    return [entry for owner in owners for entry in entries(out, f"{owner}/{step}")]
+
+
+def _judged(out: Path, participants: Sequence[str]) -> Iterator[tuple[Entry, str, set[str]]]:
+    """Each result's entry and name, and the reasons for which it is outdated."""
+    unsound = {name: why for entry, why in _noted(out) if why for name in entry.read().written}
+    shared = entries(out, "study/*") + entries(out, "group-*/*")
+    for entry in entries_of(out, participants) + shared:
+        stored = entry.read()
+        results = (
+            x for x in stored.written if is_result(out, out / x) and not x.startswith("logs/")
+        )
+        names = [name for name in results if (out / name).exists()]
+        found = set(_reasons(out, stored, unsound)) if names else set()
+        for name in names:
+            # The page of someone who failed is the one current thing about them.
+            is_noted = name in unsound and not name.endswith(".html")
+            yield entry, name, found | {unsound[name]} if is_noted else set(found)
+
+
+def _noted(out: Path) -> Iterator[tuple[Entry, str | None]]:
     for note in entries(out, f"*/{CHANGE}"):
-        yield note.owner, note.read().result
+        yield from product(entries(out, f"{note.owner}/*"), [note.read().result])
     for note in entries(out, f"*/{FAILURE}"):
-        scans = entries(out, f"{note.owner}_*/*")
-        yield from ((each.owner, note.read().result) for each in (note, *scans))
+        yield from product(entries_of(out, [note.participant or ""]), [note.read().result])
 
 
 def _reasons(out: Path, stored: Stored, unsound: Mapping[str, str]) -> Iterator[str]:

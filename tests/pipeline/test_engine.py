@@ -53,10 +53,11 @@ def run(runner, **fates):
 
 def test_each_kind_of_failure_stops_its_participant_alone_and_leaves_nothing(tmp_path):
     with runner_for(settings_in(tmp_path)) as runner:
-        endings = run(runner, a="killed", b="refused", c="bug", d="well")
+        alone = run(runner, a="killed")
+        endings = run(runner, b="refused", c="bug", d="well")
     out = tmp_path / "out"
     assert [made.path.name for made in endings.of(Made)] == ["d.txt", "d.echo"]
-    killed, refused, bug = (failure.reason for failure in endings.failures)
+    killed, refused, bug = (failure.reason for failure in alone.failures + endings.failures)
     assert "killed, most often for lack of memory" in killed
     assert refused == "too quiet"
     (crash,) = (out / "logs" / "crashes").iterdir()

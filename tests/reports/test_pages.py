@@ -145,7 +145,7 @@ def test_the_group_pages_controls_work_and_users_text_stays_text(study):
 
         page.locator("#excluded").get_by_role("link", name=f"sub-{BROKEN}").click()
         expect(page.locator("h1")).to_have_text(f"sub-{BROKEN}: failed")
-        expect(page.locator("#verdict li")).to_contain_text("<b>study")
+        expect(page.locator("#verdict li")).to_contain_text(re.compile(f"^sub-{BROKEN}/dwi/"))
         expect(page.locator("#verdict li")).to_contain_text("copy it again")
 
 

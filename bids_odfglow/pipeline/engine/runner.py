@@ -132,9 +132,13 @@ class Runner:
         gc.freeze()
         try:
             workflow.run(plugin)
-        except RuntimeError as error:
-            if not endings.stops:
+        except Exception as error:
+            # Once all else is done, Nipype raises the first failure again.
+            if endings.stops and plugin.proc_done.all() and not plugin.proc_pending.any():
+                return endings
+            if isinstance(error, RuntimeError):
                 raise OdfGlowError(" ".join(str(error).split())[-500:]) from error
+            raise
         finally:
             gc.unfreeze()
         return endings

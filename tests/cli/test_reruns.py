@@ -140,6 +140,16 @@ def test_whoever_leaves_is_listed_and_can_be_removed_without_trace(study, capsys
     assert not marked(out)
 
 
+def test_removal_takes_our_work_folder_wherever_it_is_and_no_folder_of_a_like_name(study, tmp_path):
+    mine = tmp_path / "odfglow-20240131"
+    bids, out = shutil.copytree(study[0], mine / "bids"), study[1]
+    app_here(bids, out, "participant", "--participant-label", "03", "-w", mine, "-v")
+    assert len(list(mine.iterdir())) == 2
+    assert tools.main(["remove", str(out), "03"]) == 0
+    assert list(mine.iterdir()) == [bids]
+    assert results_in(bids) == results_in(study[0])
+
+
 def test_another_dataset_cannot_take_the_folder(study, tmp_path):
     before = results_in(study[1])
     simulate_cohort(tmp_path / "other", CohortSettings(participants=2, voxel_size=10, seed=5))

@@ -15,7 +15,11 @@ from bids_odfglow.io.derivatives.upgrade import upgrade_cache
 from bids_odfglow.io.files import write_json, write_text
 from bids_odfglow.io.formats.settings_files import read_settings, write_settings
 
-_WORK_FOLDER = re.compile(r'"(/[^"]*/odfglow-[0-9a-f]{8})[/"]')
+_WORK_FOLDERS = (
+    re.compile(r'"WorkFolder": "(/[^"]*/odfglow-[0-9a-f]{8})"'),
+    re.compile(r'"(/[^"]*/odfglow-[0-9a-f]{8})/group/points/[^"/]+\.npy"'),
+)
+"""As a run records one, and as the cache of 0.1.0 shows one."""
 _TEXT = (".tsv", ".html", ".json", ".md", ".txt")
 _LABEL_FLAGS = re.compile(r"(--participant[-_]label|--exclude)[ =]((?!-)\S+ ?)+")
 
@@ -36,7 +40,8 @@ def remove_participants(out: Path, labels: Sequence[str]) -> list[Path]:
         if unknown := [x for x in labels if not re.search(rf"sub-{re.escape(x)}(?![^\W_])", texts)]:
             raise InputError(out, f"holds nothing of sub-{unknown[0]}")
         # What is in a work folder may derive from anyone, and can all be made again.
-        for folder in (job.work, out / CACHE / "hashes", *set(_WORK_FOLDER.findall(texts))):
+        elsewhere = {folder for pattern in _WORK_FOLDERS for folder in pattern.findall(texts)}
+        for folder in (job.work, out / CACHE / "hashes", *elsewhere):
             shutil.rmtree(folder, ignore_errors=True)
         for entry in entries(out):
             if _concerns(entry, mention):

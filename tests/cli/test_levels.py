@@ -37,7 +37,8 @@ def test_the_outputs_have_their_documented_names(study):
     _, out = study
     long = long_labels(out)[0]
     maps = [f"tensor_param-{p}{d}" for p in ("diffusivity", "fa") for d in ("", "_desc-short")]
-    maps += ["csa_param-odf", *(f"glow_param-{p}" for p in ("odf", "uncertainty", "likelihood"))]
+    generated = "odf uncertainty likelihood gfa fod afdtotal peaks peakprobability peakcone"
+    maps += ["csa_param-odf", "csd_param-fod", *(f"glow_param-{p}" for p in generated.split())]
     expected = {f"model-{name}_dwimap.{end}" for name in maps for end in ("nii.gz", "json")}
     expected |= {f"desc-preproc_dwi.{end}" for end in ("nii.gz", "bval", "bvec", "json")}
     found = {path.name.removeprefix(f"{long}_") for path in (out / long / "dwi").iterdir()}

@@ -59,6 +59,7 @@ def test_generated_odfs_beat_the_tensors_own_on_every_scan(out):
     distance = {
         (r["participant_id"], r["method"]): float(r["distance"])
         for r in read_tsv(out / "group" / "accuracy.tsv")
+        if r["method"] != "csd"
     }
     for scan in ("sub-01", "sub-02", "sub-03"):
         assert distance[scan, "generated"] < 0.95 * distance[scan, "analytic"]

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 
 from bids_odfglow.simulate.cohort import simulate_cohort
@@ -76,18 +78,20 @@ def test_every_result_is_read_whatever_the_revisions_and_no_secret_stays(study, 
         assert not any(secret in path.read_bytes() for secret in (b'4.27182"', b"clan2x")), path
 
 
-def test_only_a_step_whose_revision_was_raised_is_redone_and_only_when_asked(study, monkeypatch):
+def test_only_a_step_whose_revision_was_raised_is_redone_and_only_when_asked(study):
     bids, out = study
     before = images(out)
-    for step in ("preprocess_scan", "fit_scan", "train_model"):
-        monkeypatch.setitem(REVISIONS, step, 1)
-    monkeypatch.setitem(REVISIONS, "generate_scan", 99)
+
+    def redone():
+        return {path.name for path, state in images(out).items() if state != before.get(path)}
+
     app_here(bids, out, "participant", "--participant-label", "01", "--model", "none")
-    assert images(out) == before
+    assert all(images(out)[path][1] == content for path, (_, content) in before.items())
+    assert "sub-01_model-csd_param-fod_dwimap.nii.gz" in redone()
+    assert all(name.startswith("sub-01_model-") and "glow" not in name for name in redone())
     app_here(bids, out, "participant", "--participant-label", "01", "--model", "pretrained")
-    redone = {path.name for path, state in images(out).items() if state != before.get(path)}
-    assert len(redone) >= 3
-    assert all(name.startswith("sub-01_model-glow") for name in redone)
+    assert "sub-01_model-glow_param-odf_dwimap.nii.gz" in redone()
+    assert all(name.startswith("sub-01_model-") for name in redone())
     assert "a file in sub-01 has changed" in banner(out / "group.html")
     assert (out / "group" / "age" / "OUTDATED.txt").exists()
 
@@ -103,7 +107,13 @@ def test_its_tests_are_held_to_the_table_and_can_be_replaced(study):
     assert not (out / "group" / "sex" / "OUTDATED.txt").exists()
 
 
-def test_its_model_generates(study, tmp_path):
-    model = study[1] / "models" / "model.safetensors"
+def test_its_model_gives_the_odfs_that_it_gave(study, tmp_path):
+    bids, out = study
+    old = out / "sub-02" / "dwi" / "sub-02_model-glow_param-odf_dwimap.json"
+    model = out / "models" / f"{json.loads(old.read_text())['Model']['Name']}.safetensors"
     options = ("--participant-label", "02", "--correction=none", "--model", model)
-    assert "generated 1" in app_here(study[0], tmp_path / "new", "participant", *options)
+    assert "generated 1" in app_here(bids, tmp_path / "new", "participant", *options)
+    for name in ("odf", "uncertainty", "likelihood"):
+        image = f"sub-02/dwi/sub-02_model-glow_param-{name}_dwimap.nii.gz"
+        before, now = (nib.load(folder / image).get_fdata() for folder in (out, tmp_path / "new"))
+        np.testing.assert_allclose(now, before, atol=1e-5, rtol=1e-4)

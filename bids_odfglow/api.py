@@ -19,7 +19,7 @@ from torch import Tensor
 from bids_odfglow.diffusion.accuracy import white_matter
 from bids_odfglow.diffusion.csd import fit_csd
 from bids_odfglow.diffusion.gradients import Indices
-from bids_odfglow.diffusion.mask import brain_mask
+from bids_odfglow.diffusion.mask import brain_mask, has_signal
 from bids_odfglow.diffusion.novelty import Novelty
 from bids_odfglow.diffusion.pairs import fit_pair
 from bids_odfglow.diffusion.series import Series
@@ -35,7 +35,7 @@ from bids_odfglow.io.derivatives.generated import GENERATED_MAPS
 from bids_odfglow.io.formats.gradients import read_table
 from bids_odfglow.io.formats.images import read_header, read_image
 from bids_odfglow.io.formats.models import PRETRAINED, ModelCard, load_model, save_model
-from bids_odfglow.models.prediction import check_plausible, predict, wanted_of
+from bids_odfglow.models.prediction import check_plausible, nearest_learned, predict, wanted_of
 from bids_odfglow.models.recipe import Recipe, finish_learning, start_learning
 from bids_odfglow.settings import ModelInputKind, Preset
 from bids_odfglow.stats.design import make_design, relabel
@@ -95,7 +95,9 @@ def fit(
         raise DataError(
             f"the image's shape {tuple(scan.signal.shape)} does not fit {len(table)} volumes"
         )
-    brain = brain_mask(scan) if mask is None else _mask(mask, scan.signal)
+    brain = brain_mask(scan) if mask is None else _mask(mask, scan.signal) & has_signal(scan)
+    if not brain.any():
+        raise DataError("the scan has no signal inside the mask")
     signal = scan.signal[brain]
     tensors = fit_tensors(signal, table)
     whole = brain.numpy(), _image(tensors, brain), _image(fractional_anisotropy(tensors), brain)
@@ -146,7 +148,7 @@ class Model:
         brain = _mask(mask, field) & field.isfinite().all(-1) & field.any(-1)
         rows = field[brain]
         check_plausible(rows)
-        return self._predict(ModelInput(rows, brain, affine))
+        return self._predict(ModelInput(rows, brain, affine, wanted=nearest_learned(self.card)))
 
     def generate_from_signal(self, fit: Fit) -> Prediction:
         """The same from all that a fit's short scan measured, which is the more accurate."""

@@ -21,4 +21,4 @@ def angular_scatter(signal: Tensor, table: GradientTable) -> float:
     shell = max(table.shells(), key=len)
     basis = harmonics(torch.from_numpy(table.directions[shell]), 4 if len(shell) > 20 else 2)
     unexplained = torch.linalg.svd(basis).U[:, basis.shape[1] :].to(signal)
-    return float((signal[:, shell] @ unexplained).square().mean(1).sqrt().median().nan_to_num())
+    return float((signal[:, shell] @ unexplained).square().mean(1).sqrt().nanmedian().nan_to_num())

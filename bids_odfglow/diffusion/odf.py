@@ -118,7 +118,7 @@ ODF_MODELS = {
     ),
     "csd": OdfModel(
         fit_csd,
-        "Constrained spherical deconvolution; of three tissues, if there are several shells",
+        "Constrained spherical deconvolution; of three tissues, if b varies 1.4-fold or more",
         {"SphericalHarmonicOrder": FOD_ORDER},
         "fod",
         "The reference fibre ODF, fitted to measurements. It integrates to the fibre density.",

@@ -54,9 +54,9 @@ class PeakConfidence:
     """Two values (voxels, 3) for each peak. Both are zero for an absent one."""
 
     probability: Tensor
-    """The share of draws that have a peak within 20 degrees of it."""
+    """That there is a peak within 20 degrees of it."""
     cone_degrees: Tensor
-    """The angle from it that holds 90% of those draws' peaks, and 20 where there are none."""
+    """The angle from it that holds such a peak nine times in ten; 20 at most."""
 
 
 def find_peaks(odfs: Tensor, share: float = PEAK_SHARE) -> Tensor:

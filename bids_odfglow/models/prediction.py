@@ -8,7 +8,6 @@ from torch import Tensor
 from bids_odfglow.diffusion.coherence import GradientCheck, check_tensors
 from bids_odfglow.diffusion.gradients import GradientTable, Indices
 from bids_odfglow.diffusion.novelty import Novelty, Traits, novelty
-from bids_odfglow.diffusion.odf import reference_model
 from bids_odfglow.diffusion.pairs import volumes_for
 from bids_odfglow.diffusion.tensor import mean_diffusivity
 from bids_odfglow.errors import DataError
@@ -20,6 +19,7 @@ from bids_odfglow.io.formats.models import ModelCard
 
 _TISSUE_DIFFUSIVITY = (3e-5, 5e-3)
 _MOST_IMPOSSIBLE = 0.4
+_UNKNOWN = LongScan()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +54,6 @@ def predict(
     fibres: bool = True,
     check: GradientCheck | None = None,
 ) -> Predicted:
-    """A model that has not learned the wanted kind of ODF gives its own kind."""
-    if scan.wanted.kind not in card.odf_kinds:
-        scan = replace(scan, wanted=replace(scan.wanted, kind=card.odf_kinds[0]))
     if not card.sees_signal:
         scan = replace(scan, signal=None)
     made = generate(model, scan, fibres=fibres)
@@ -68,10 +65,18 @@ def predict(
 def wanted_of(card: ModelCard, table: GradientTable, short: Indices, rest: Indices) -> LongScan:
     """The long scan to predict: the reference's volumes `rest`, or as many as suit the model."""
     if len(rest):
-        own = reference_model(table[rest])
-        usable = volumes_for(own if own in card.odf_kinds else card.odf_kinds[0], table, rest)
-        return LongScan.of(table[rest if usable is None else usable])
-    return LongScan.extending(table[short])
+        kind = nearest_learned(card, LongScan.of(table[rest])).kind
+        if (usable := volumes_for(kind, table, rest)) is not None:
+            return LongScan.of(table[usable])
+    return nearest_learned(card, LongScan.extending(table[short]))
+
+
+def nearest_learned(card: ModelCard, asked: LongScan = _UNKNOWN) -> LongScan:
+    """What to predict where there is no reference: the one that the model was trained towards."""
+    kind = asked.kind if asked.kind in card.odf_kinds else card.odf_kinds[0]
+    learned = next((x for x in card.long_scans if x.kind == kind), replace(asked, kind=kind))
+    # One shell is only ever predicted from a short scan on that same shell.
+    return replace(learned, bvalue=asked.bvalue) if kind == "csa" else learned
 
 
 def check_plausible(tensors: Tensor) -> None:

@@ -1,6 +1,7 @@
 """How a model is trained on a given amount of data, and what its card then says."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,7 +15,7 @@ from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import reference_model
 from bids_odfglow.diffusion.pairs import reference_of
 from bids_odfglow.errors import SettingsError
-from bids_odfglow.flow.inputs import TrainingScan
+from bids_odfglow.flow.inputs import LongScan, TrainingScan
 from bids_odfglow.flow.learning import VALIDATION_SCANS, Learner
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.pairs import MeasuredScan
@@ -106,10 +107,15 @@ def finish_learning(learner: Learner, recipe: Recipe, scans: Sequence[Seen]) -> 
         table[reference_of(table, np.array(short), recipe.reference_volumes)]
         for _, table, short in scans
     ]
+    counts = Counter(
+        replace(each, bvalue=round(each.bvalue, -1)) for each in map(LongScan.of, references)
+    )
+    commonest = {each.kind: each for each, _ in reversed(counts.most_common())}
     return ModelCard(
         architecture=learner.model.architecture,
         schedule=learner.trainer.schedule,
-        odf_kinds=tuple(sorted(set(map(reference_model, references)))),
+        odf_kinds=tuple(sorted(commonest)),
+        long_scans=tuple(commonest.values()),
         target=" and ".join(sorted(set(map(_target, references)))),
         scans=tuple(sorted(hashes.union(read_card(recipe.start).scans if recipe.start else ()))),
         traits=tuple(

@@ -18,7 +18,7 @@ from bids_odfglow.io.formats.images import read_header, read_mask, write_voxels
 from bids_odfglow.io.formats.models import load_model, model_name
 from bids_odfglow.io.formats.tensor_layouts import read_tensors
 from bids_odfglow.io.text import read_json
-from bids_odfglow.models.prediction import check_plausible, predict
+from bids_odfglow.models.prediction import check_plausible, nearest_learned, predict
 from bids_odfglow.settings import TensorLayout
 
 UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "m2/s": 1e6}
@@ -65,9 +65,8 @@ def generate_file(
             f"if you {verdict.remedy}); check --layout and the gradient table, "
             "or add --trust-gradients",
         )
-    predicted = predict(
-        model, card, ModelInput(tensors, mask, affine), fibres=fibres, check=verdict
-    )
+    scan = ModelInput(tensors, mask, affine, wanted=nearest_learned(card))
+    predicted = predict(model, card, scan, fibres=fibres, check=verdict)
     common = predicted.sidecar(model_name(model_file), model_file)
     for name, path in outputs.items():
         kind = GENERATED_MAPS[name]

@@ -66,7 +66,9 @@ def _scan(out: Path, scan: Scan, is_sound: bool, named_model: Path | None) -> Sc
     own, ridge = (
         None if changed(out, x.read().key.sources) else x.result(Accuracy) for x in scores
     )
-    accuracies = tuple(filter(None, (own, ridge))) if own and not generated.seen_in_training else ()
+    is_scored = own and own.scores and not generated.seen_in_training
+    ridge = ridge if generated.is_like_reference else None
+    accuracies = tuple(filter(None, (own, ridge))) if is_scored else ()
     digest = read_json(generated.odf.sidecar)["Model"]["SHA256"]
     models = (out / "models" / f"fold-{generated.fold}.safetensors", named_model, PRETRAINED)
     model = next((path for path in models if path and hash_of(out, path) == digest), None)

@@ -252,7 +252,8 @@ class Levels:
         """Ridge regression or, in a common space, the population mean, on the flow's own folds."""
         results, warps = self.results, {x.name: x for x in space.registered} if space else {}
         usable = warps or results.fits
-        scored = sorted({each.name for each in results.accuracies if each.name in usable}, key=str)
+        alike = {each.fits.scan.name for each in results.generated if each.is_like_reference}
+        scored = sorted(alike.intersection(usable, (x.name for x in results.accuracies)), key=str)
         fold_of, workflows = {name: self.plan.folds[name.participant] for name in scored}, []
         for fold in sorted({fold for fold in fold_of.values() if fold is not None}):
             training = self._fitted([x for x in self.plan.training_scans(fold) if x.name in usable])
@@ -283,7 +284,8 @@ class Levels:
         results.accuracies += endings.of(Accuracy)
 
     def _measure_identity(self, space: CommonSpace) -> None:
-        both = {x.name: x for x in space.normalized if {"reference", "generated"} <= set(x.points)}
+        alike = {each.fits.scan.name for each in self.results.generated if each.is_like_reference}
+        both = {x.name: x for x in space.normalized if x.name in alike and "generated" in x.points}
         if len(both) < 2:
             Entry(self.out, "study", "measure_identity").remove()
             return

@@ -127,6 +127,13 @@ class Generated:
     peak_probability: Image | None = None
     peak_cone: Image | None = None
 
+    @property
+    def is_like_reference(self) -> bool:
+        """Whether the scan's reference ODF is of the kind that was predicted."""
+        reference = self.fits.reference
+        entity = f"_model-{self.odf_kind}_" if self.odf_kind else ""
+        return reference is not None and entity in reference.path.name
+
 
 @dataclass(frozen=True)
 class Trained:

@@ -115,8 +115,8 @@ def _fitting(scan: ScanResults) -> Iterator[str]:
     if fits.reference_fod:
         yield (
             "Reference fibre ODFs were fitted to the same volumes by constrained spherical "
-            f"deconvolution of order 8 {_cite('tournier2007')}, with three tissues if there were "
-            f"several shells {_cite('jeurissen2014')}, and with responses estimated from each scan"
+            f"deconvolution of order 8 {_cite('tournier2007')}, with three tissues if the shells "
+            f"lay far enough apart {_cite('jeurissen2014')}, and each scan's own responses"
         )
 
 
@@ -146,6 +146,11 @@ def _generation(scan: ScanResults) -> Iterator[str]:
             "Accuracy is the mean geodesic distance between the square roots of generated and "
             "reference ODFs in white matter"
         )
+        if not scan.generated.is_like_reference:
+            yield (
+                "For that, the reference was fitted again to its fullest shell by "
+                "constant-solid-angle q-ball, which is what the model predicts"
+            )
 
 
 def _model(generated: Generated) -> str:

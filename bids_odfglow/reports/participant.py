@@ -144,7 +144,7 @@ class ScanFigures:
             return {}
         radii = read_voxels(self.scan.generated.uncertainty.path, self.mask)[:, 0]
         maps = {"Uncertainty": self._brain.mosaic(lambda x: _DISTANCES.colours(radii[x]), cuts)}
-        if reference is not None:
+        if reference is not None and self.scan.generated.is_like_reference:
             maps["Error"] = self._brain.mosaic(
                 lambda rows: _DISTANCES.colours(odf_distance(generated[rows], reference[rows])),
                 cuts,

@@ -162,3 +162,22 @@ def test_odfs_of_earlier_fits_stay_and_are_marked_until_they_are_replaced(study,
 
     app_here(bids, out, "participant", *QUICK)
     assert results_in(out) == results_in(study[1])
+
+
+def test_a_long_scan_is_scored_only_against_the_kind_of_odf_that_was_predicted(study, tmp_path):
+    """A model of one kind meets a scan of the other, in both directions."""
+    bids, out = tmp_path / "bids", tmp_path / "out"
+    simulate_cohort(bids, CohortSettings(participants=2, voxel_size=10, protocol="multishell"))
+    csa_model = study[1] / "models" / "fold-0.safetensors"
+    app_here(bids, out, "participant", *QUICK, "--model", csa_model)
+    methods = {row["method"] for row in read_tsv(out / "group" / "accuracy.tsv")}
+    assert methods == {"generated", "analytic", "uniform", "direct", "csd"}
+    assert "fitted again to its fullest shell" in (out / "sub-01.html").read_text()
+
+    app_here(bids, out, "train", *QUICK, "--participant-label", "01")
+    card = read_card(shore_model := out / "models" / "model.safetensors")
+    assert (card.odf_kinds, card.long_scans[0].directions) == (("shore",), 76)
+    app_here(study[0], other := tmp_path / "other", "participant", *QUICK, "--model", shore_model)
+    assert "accuracy is not measured" in (other / f"{long_labels(other)[0]}.html").read_text()
+    sidecars = other.glob("sub-*/dwi/*glow_param-odf*.json")
+    assert [json.loads(x.read_text())["Model"]["Predicts"] for x in sidecars] == ["shore"] * 3

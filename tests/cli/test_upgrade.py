@@ -15,7 +15,6 @@ from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.revisions import REVISIONS
 from tests.commands import app_here, read_tsv
-from tests.conftest import missing
 from tests.outputs import banner, results_in
 
 RELEASE = "6f6a1fa"
@@ -35,7 +34,7 @@ def released(tmp_path_factory):
     root, checkout = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
     archive = ["git", "-C", checkout, "archive", "-o", root / "old.tar", RELEASE, "bids_odfglow"]
     if not shutil.which("git") or subprocess.run(archive, check=False).returncode:
-        missing(f"needs a git checkout with commit {RELEASE}")
+        pytest.skip(f"needs a git clone whose history has commit {RELEASE}")
     subprocess.run(["tar", "-xf", "old.tar"], cwd=root, check=True)
     simulate_cohort(root / "bids", CohortSettings(participants=6, voxel_size=10))
     rows = [

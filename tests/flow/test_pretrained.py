@@ -1,5 +1,6 @@
 """The shipped model, on simulated brains that it has not seen."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,9 @@ from bids_odfglow.diffusion.csd import fit_csd
 from bids_odfglow.diffusion.noise import with_noise
 from bids_odfglow.diffusion.odf import fit_csa
 from bids_odfglow.diffusion.series import Series
+from bids_odfglow.flow.inputs import LongScan
 from bids_odfglow.geometry.odf import odf_distance
+from bids_odfglow.models.prediction import nearest_learned, wanted_of
 from bids_odfglow.simulate.protocols import protocol_table
 from bids_odfglow.simulate.signal import clean_signal
 from bids_odfglow.simulate.tissue import centred_grid, draw_tissue
@@ -71,3 +74,20 @@ def test_the_radius_follows_the_noise(snr):
     made = predicted(snr=snr)[1]
     distance = odf_distance(white(made.odfs), fit_csa(white(scanned(LONG, snr, 1)), LONG))
     assert 0.8 < (distance < white(made.radius)).float().mean() < 0.98
+
+
+def test_dead_slices_in_a_mask_do_not_shrink_the_radius_beside_them():
+    fit, made = predicted()
+    signal = fit.scan.signal.clone()
+    signal[:, :, :2] = 0
+    damaged = api.fit(Series(signal, AFFINE, fit.scan.table), fit.mask)
+    radius = api.Model.load().generate_from_signal(damaged).radius
+    assert radius[:, :, 2].mean() > 0.9 * made.radius[:, :, 2].mean()
+
+
+def test_a_fine_tuned_model_is_asked_for_the_long_scan_that_it_learned():
+    learned = LongScan("shore", 240, 2100)
+    card = replace(api.Model.load().card, odf_kinds=("shore",), long_scans=(learned,))
+    table = protocol_table("short")
+    assert wanted_of(card, table, np.arange(len(table)), np.arange(0)) == learned
+    assert nearest_learned(card) == learned

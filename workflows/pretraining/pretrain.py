@@ -46,11 +46,12 @@ class Simulation:
         return self.scans
 
     def __getitem__(self, seed: int) -> Example:
-        scan = self.scan(seed)
+        scan = self.scan(seed, self.brains)
         return self.model.example(scan.short, scan.odfs, scan.fods)
 
-    def scan(self, seed: int) -> TrainingScan:
-        brain = seed % self.brains
+    def scan(self, seed: int, brains: int) -> TrainingScan:
+        """Of one of the first so many brains."""
+        brain = seed % brains
         if brain not in self._windows:
             self._windows[brain] = draw_window(brain, self.size, self.model.radius_factor.device)
         return draw_scan(self._windows[brain], seed)
@@ -74,7 +75,8 @@ def pretrain(
     trainer = Trainer(model, simulation, validation, schedule, OPTIMIZER)
     trainer.standardize()
     trainer.run("Pretraining")
-    fit_radius(model, map(simulation.scan, range(scans, scans + 8 * held_out)), schedule.steps // 2)
+    further = (simulation.scan(scans + number, 2 * held_out) for number in range(8 * held_out))
+    fit_radius(model, further, schedule.steps // 2)
     made = [(generate(model, scan.short), scan) for scan in unseen]
     calibrate(model, [(each, scan, scan.white_matter) for each, scan in made])
     card = ModelCard(

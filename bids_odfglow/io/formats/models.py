@@ -17,6 +17,7 @@ from bids_odfglow import __version__
 from bids_odfglow.diffusion.novelty import Traits
 from bids_odfglow.diffusion.odf import OdfKind
 from bids_odfglow.errors import InputError
+from bids_odfglow.flow.inputs import LongScan
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import Architecture, Schedule
 from bids_odfglow.flow.training import Progress
@@ -59,6 +60,8 @@ class ModelCard:
     """The content hashes of all real runs that it, or the model it started from, was trained on."""
     traits: Annotated[tuple[Traits, ...], Field(min_length=1)]
     history: tuple[Progress, ...]
+    long_scans: tuple[LongScan, ...] = ()
+    """Its commonest reference of each kind, unless it has seen all sorts."""
     started_from: str | None = None
     model_input: ModelInputKind = "signal"
     """What it was shown in training, as far as its architecture can see it."""

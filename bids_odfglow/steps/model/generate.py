@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bids_odfglow.diffusion.pairs import volumes_for
 from bids_odfglow.flow.generation import sample
 from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.io.derivatives.generated import GENERATED_MAPS
@@ -32,7 +33,8 @@ def generate_scan(
     name = model_name(model_file) if fold is None else f"fold-{fold}"
     mask, affine = read_mask(fits.scan.mask), read_header(fits.scan.mask).affine
     table, short = preprocessed_table(fits.scan), np.array(fits.short_volumes)
-    wanted = wanted_of(card, table, short, np.array(fits.reference_volumes, int))
+    rest = np.array(fits.reference_volumes, int)
+    wanted = wanted_of(card, table, short, rest)
     if model_input == "signal" and card.sees_signal:
         source, signal = fits.scan.dwi, read_voxels(fits.scan.dwi, mask, fits.short_volumes)
         scan = ModelInput.of_signal(signal.to(device), table[short], mask, affine, wanted)
@@ -65,7 +67,7 @@ def generate_scan(
     notes = [f"The scan is unlike the model's training data: {cause}." for cause in causes]
     if seen:
         notes.append("The model was trained on this scan, so it is left out of accuracy and tests.")
-    if fits.reference and wanted.kind not in card.odf_kinds:
+    if fits.reference and volumes_for(wanted.kind, table, rest) is None:
         notes.append(
             f"The model predicts {card.target}, which cannot be fitted to this scan, "
             "so its accuracy is not measured."

@@ -30,7 +30,7 @@ _ANCHOR_GAIN = 10.0
 """Brings an anchor's coordinates, which are small angles, near the latent's unit spread."""
 _DENSITY_FLOOR = 0.02
 """Added to a fibre density, which is 0 in fluid, to make it a positive number."""
-_LOBE_POWER, _LOBE_FLOOR = 0.75, 0.2
+_LOBE_POWER, _LOBE_FLOOR = 0.75, 0.7
 _FIBRE_WEIGHTS = (0.3, 0.02, 0.05)
 """Beside the ODF's distance: of the fibre ODF's, of its shape's, and of its log density's."""
 
@@ -158,7 +158,7 @@ class OdfGlow(TwoStreamGlow):
         """The same with its lobes evened out, which is how fibre ODFs are given to users.
 
         A prediction averages over where a lesser fibre may run, and so lowers that lobe more than
-        the main one. A power below 1 raises it again, and the floor that this lifts is removed.
+        the main one. A power below 1 raises it again, and most of the floor is then removed.
         """
         fods = self.fods_of(points)
         heights = odf.sample(fods).clamp_min_(0).pow_(_LOBE_POWER)

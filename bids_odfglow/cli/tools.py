@@ -99,7 +99,7 @@ def _remove(out: Path, labels: list[str]) -> int:
         "rested on them. Take them out of the dataset too, then run the levels again."
     )
     for path in remaining:
-        log.error("error: %s still names them; it is not ours to delete", path)
+        log.error("error: %s still names or rests on them; it is not ours to delete", path)
     return int(bool(remaining))
 
 

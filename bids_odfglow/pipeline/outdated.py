@@ -1,6 +1,7 @@
 """What has changed in the dataset since the results in OUT were made from it."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -54,7 +55,9 @@ def check_same_dataset(plan: Plan) -> None:
     shared = [entry for entry in made if entry.participant in plan.dataset.participants]
     for entry in sorted(shared, key=lambda entry: entry.participant not in plan.participants):
         images = (run.image for x in plan.scans(entry.participant or "") for run in x.scan.runs)
-        if any(hash_of(out, image) in entry.read().key.inputs for image in images):
+        # A filter, or a fault in a table, may hide the images that an earlier run took.
+        others = settings.bids_dir.glob(f"sub-{entry.participant}/**/dwi/*_dwi.nii*")
+        if any(hash_of(out, image) in entry.read().key.inputs for image in chain(images, others)):
             return
     is_its_only_scan = len(made) == 1 and dataset_note(out).read().result == identity_of(settings)
     # A job may have been given a copy of its own participants alone.
@@ -81,7 +84,9 @@ def _change_of_scan(plan: Plan, entry: Entry) -> str | None:
     return None
 
 
-def _change_of_labels(settings: Settings, labels: Labels) -> str | None:
+def _change_of_labels(settings: Settings, labels: Labels | None) -> str | None:
+    if labels is None:
+        return "the record of its labels is damaged"
     tables = tuple(map(Path, labels.tables))
     try:
         found = tables if all(map(Path.exists, tables)) else settings.participants_file

@@ -12,6 +12,7 @@ import pytest
 
 from bids_odfglow.cli import tools
 from bids_odfglow.io.derivatives.jobs import Claim, job_in
+from bids_odfglow.pipeline import run
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
 from bids_odfglow.steps.group import compare
@@ -111,13 +112,26 @@ def test_an_interrupted_rerun_leaves_the_last_test_whole_and_marked(study, monke
     assert "has changed in sex" in banner(out / "group.html")
 
 
+def test_a_run_with_other_settings_has_marked_what_it_outdated_when_it_is_killed(
+    study, monkeypatch
+):
+    bids, out = study
+    monkeypatch.setattr(run, "survey", lambda plan: {})
+    monkeypatch.setattr(run, "write_reports", lambda *_: None)
+    options = ("--participant-label=01", "--dti-directions=14", "--model=none")
+    app_here(bids, out, "participant", *options)
+    for page in ("group.html", "sub-01.html"):
+        assert "a file in sub-01 has changed" in banner(out / page)
+    assert {"sub-01", "models", "group/age", "group/sex"} <= marked(out)
+
+
 def test_whoever_leaves_is_listed_and_can_be_removed_without_trace(study, capsys):
     bids, out = study
     app_here(bids, out, "participant", "--participant-label", "03", "--trust-gradients")
     image = next(bids.glob("sub-03/dwi/*.nii.gz"))
-    (run, *_) = sorted(out.glob("logs/runs/*-participant-*/provenance.json"))
+    (record, *_) = sorted(out.glob("logs/runs/*-participant-*/provenance.json"))
     digest, others = (
-        json.loads(run.read_text())["InputSHA256"][str(image)],
+        json.loads(record.read_text())["InputSHA256"][str(image)],
         results_in(out / "sub-04"),
     )
     shutil.rmtree(bids / "sub-03")
@@ -150,6 +164,23 @@ def test_removal_takes_our_work_folder_wherever_it_is_and_no_folder_of_a_like_na
     assert results_in(bids) == results_in(study[0])
 
 
+def test_removal_follows_a_models_ancestors_and_only_names_the_users_files(study, capsys):
+    bids, out = study
+    fold = next(x["fold"] for x in read_tsv(out / "models" / "folds.tsv")[2:])
+    mine = out / "models" / "mine.safetensors"
+    shutil.copy(out / "models" / f"fold-{1 - int(fold)}.safetensors", mine)
+    app_here(bids, out, "train", "--participant-label=01", "--model", mine, "--train-steps=1")
+    assert (out / "models" / "model.safetensors").exists()
+    (notes := out / "logs" / "notes.csv").write_text("sub-03,withdrew\n")
+    assert tools.main(["remove", str(out), "03"]) == 1
+    assert set(re.findall(r"error: (\S+) still", capsys.readouterr().err)) == {
+        str(mine),
+        str(notes),
+    }
+    assert notes.read_text() == "sub-03,withdrew\n"
+    assert set(out.glob("models/*.safetensors")) == {mine, out / f"models/fold-{fold}.safetensors"}
+
+
 def test_another_dataset_cannot_take_the_folder(study, tmp_path):
     before = results_in(study[1])
     simulate_cohort(tmp_path / "other", CohortSettings(participants=2, voxel_size=10, seed=5))
@@ -159,19 +190,33 @@ def test_another_dataset_cannot_take_the_folder(study, tmp_path):
     assert results_in(study[1]) == before
 
 
+def test_a_filter_that_chooses_other_scans_does_not_make_it_another_dataset(study, tmp_path):
+    bids, out = study
+    for path in [*bids.glob("sub-01/dwi/*_dwi.*")]:
+        shutil.copy(path, path.with_name(path.name.replace("_dwi", "_acq-b_dwi")))
+    image = nib.load(path := bids / "sub-01" / "dwi" / "sub-01_acq-b_dwi.nii.gz")
+    nib.save(nib.Nifti1Image(image.get_fdata() + 1, image.affine), path)
+    (query := tmp_path / "filter.json").write_text('{"dwi": {"acquisition": "b"}}')
+    plan = app_here(bids, out, "participant", "--bids-filter-file", query, "--print-plan")
+    assert "scan\tsub-01_acq-b\t" in plan
+
+
 def test_what_the_user_adds_to_the_folder_stays(study):
     bids, out = study
     description = out / "dataset_description.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"License": "CC0"}))
     (out / ".bidsignore").write_text("notes\n")
     (out / "group" / "sex" / "notes.txt").write_text("mine")
-    (out / "sub-01.html").write_text("my own page")
+    (out / "sub-01.html").write_text("my own page", "utf-16")
+    # As a host that loses power leaves it.
+    (out / "logs" / "receipts" / "group-age" / "labels.json").write_text("")
     printed = app_here(bids, out, "group", *QUICK, "--permutations=10", status=1)
+    assert marked(out) == {"group/age"}
     assert "sub-01.html: is not as bids-odfglow wrote it" in printed
     assert json.loads(description.read_text())["License"] == "CC0"
     assert (out / ".bidsignore").read_text().startswith("notes\n")
     assert (out / "group" / "sex" / "notes.txt").read_text() == "mine"
-    assert (out / "sub-01.html").read_text() == "my own page"
+    assert (out / "sub-01.html").read_text("utf-16") == "my own page"
 
 
 def test_a_run_with_other_settings_waits_its_turn(study):

@@ -60,7 +60,7 @@ def test_no_covariate_value_or_family_id_is_anywhere_in_out(study):
     assert RESTRICTED.search((root / "restricted.csv").read_bytes())
     assert [str(path) for path, content in contents(out) if RESTRICTED.search(content)] == []
     # The design matrix holds the covariates too, though not as text.
-    assert not [*out.rglob("permutations-*")]
+    assert not [*out.rglob("*permutations-*")]
 
 
 @pytest.mark.parametrize("table", ["models/folds.tsv", "group/sex/cohort.tsv"])

@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.derivatives.jobs import job_in, remove_work
 from bids_odfglow.io.files import locked, replacing
+from bids_odfglow.io.formats.working_files import staged_permutations
+from bids_odfglow.records.group import Contrast
 from tests.outputs import leftovers_in
 
 WRITER = """
@@ -60,6 +62,16 @@ def test_a_dead_jobs_leftovers_go_and_a_live_ones_stay(tmp_path):
     assert [path.name for path in tmp_path.rglob("*.txt")] == ["live.txt"]
     run_a_job(tmp_path, clean=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["deep", "live.txt", "logs"]
+
+
+def test_the_design_of_a_killed_group_test_goes_with_its_leftovers(tmp_path):
+    work, contrast = tmp_path / "work", Contrast("sex", (), ("income",), ())
+    with job_in(tmp_path, work) as job, staged_permutations(work, contrast, "design"):
+        (staged,) = work.rglob("*.pickle")
+    staged.write_text("as a killed job leaves it, beside its own folder")
+    (tmp_path / "logs" / "jobs" / job.name).mkdir()
+    run_a_job(tmp_path)
+    assert not staged.exists()
 
 
 def test_cleaning_spares_the_checkpoint_of_a_job_that_ran_out_of_time(tmp_path):

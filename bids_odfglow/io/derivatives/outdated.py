@@ -6,6 +6,7 @@ replacement is whole. Meanwhile its page says why at the top, and so does a file
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
 from itertools import product
@@ -58,7 +59,8 @@ def mark_outdated(out: Path, participants: Sequence[str] = ()) -> dict[str, list
     for page, entry in pages.items():
         # A participant's page also speaks for the files that it does not show.
         reasons[page] |= reasons[entry.owner]
-        with entry.locked():
+        # A page in another encoding is one that the user has saved, and stays as it is.
+        with entry.locked(), suppress(UnicodeDecodeError):
             _mark_page(out / page, _listed(reasons[page]))
     return {place: _listed(found) for place, found in sorted(reasons.items()) if found}
 
@@ -118,7 +120,7 @@ def _listed(reasons: Iterable[str]) -> list[str]:
 
 def _mark_page(path: Path, reasons: Sequence[str]) -> None:
     """The page is not drawn again, as the files that it shows may be gone."""
-    page = BANNER.sub("", path.read_bytes().decode(errors="replace"))
+    page = BANNER.sub("", path.read_bytes().decode())
     items = "".join(f"<li>{escape(reason)}</li>" for reason in reasons)
     banner = (
         '<section id="outdated" class="verdict failed" role="alert"><h1>Outdated</h1>'

@@ -10,9 +10,10 @@ from pathlib import Path
 from bids_odfglow.errors import InputError
 from bids_odfglow.io.derivatives.cache import CACHE, Entry, entries
 from bids_odfglow.io.derivatives.jobs import Claim, job_in
-from bids_odfglow.io.derivatives.outdated import mark_outdated
+from bids_odfglow.io.derivatives.outdated import entries_of, mark_outdated
 from bids_odfglow.io.derivatives.upgrade import upgrade_cache
 from bids_odfglow.io.files import write_json, write_text
+from bids_odfglow.io.formats.models import read_card
 from bids_odfglow.io.formats.settings_files import read_settings, write_settings
 
 _WORK_FOLDERS = (
@@ -20,7 +21,8 @@ _WORK_FOLDERS = (
     re.compile(r'"(/[^"]*/odfglow-[0-9a-f]{8})/group/points/[^"/]+\.npy"'),
 )
 """As a run records one, and as the cache of 0.1.0 shows one."""
-_TEXT = (".tsv", ".html", ".json", ".md", ".txt")
+_TEXT = (".tsv", ".csv", ".html", ".json", ".toml", ".md", ".txt", ".log", ".out")
+_LOGS = ("settings.toml", "*.dot", "runs/*/*", "crashes/*", "slurm/**/*")
 _LABEL_FLAGS = re.compile(r"(--participant[-_]label|--exclude)[ =]((?!-)\S+ ?)+")
 
 
@@ -35,7 +37,7 @@ def remove_participants(out: Path, labels: Sequence[str]) -> list[Path]:
     mention = re.compile(rf'sub[-_]({named})(?![^\W_])|"participant": ?"({named})"')
     upgrade_cache(out)
     with job_in(out, out / "work" / "odfglow", Claim("removing participants")) as job:
-        logs = [path for path in (out / "logs").rglob("*") if _is_log(out, path)]
+        logs = [x for pattern in _LOGS for x in (out / "logs").glob(pattern) if x.is_file()]
         texts = "".join(_text(path) for path in (*logs, *(x.path for x in entries(out))))
         if unknown := [x for x in labels if not re.search(rf"sub-{re.escape(x)}(?![^\W_])", texts)]:
             raise InputError(out, f"holds nothing of sub-{unknown[0]}")
@@ -43,8 +45,11 @@ def remove_participants(out: Path, labels: Sequence[str]) -> list[Path]:
         elsewhere = {folder for pattern in _WORK_FOLDERS for folder in pattern.findall(texts)}
         for folder in (job.work, out / CACHE / "hashes", *elsewhere):
             shutil.rmtree(folder, ignore_errors=True)
-        for entry in entries(out):
-            if _concerns(entry, mention):
+        fitted = (x.read().result for x in entries_of(out, labels, "preprocess_scan"))
+        scans = {digest for result in fitted if result for digest in result["source_hashes"]}
+        # The participants' own entries go last, so that a removal that stops can be repeated.
+        for entry in sorted(entries(out), key=lambda entry: bool(entry.participant)):
+            if _concerns(entry, mention, scans):
                 entry.remove()
         for label in labels:
             folders = [out / f"sub-{label}", *(out / CACHE).glob(f"sub-{label}_*")]
@@ -55,14 +60,24 @@ def remove_participants(out: Path, labels: Sequence[str]) -> list[Path]:
             _redact(path, mention, labels)
         mark_outdated(out)
     files = (path for path in out.rglob("*") if path.is_file())
-    return [x for x in files if mention.search(f"{x.relative_to(out)} {_text(x, _TEXT)}")]
+    return [
+        x for x in files if mention.search(str(x.relative_to(out))) or _holds(x, mention, scans)
+    ]
 
 
-def _concerns(entry: Entry, mention: re.Pattern[str]) -> bool:
+def _concerns(entry: Entry, mention: re.Pattern[str], scans: set[str]) -> bool:
     if entry.participant:
         return bool(mention.match(entry.owner))
     outputs = (entry.out / name for name in entry.read().written)
-    return any(mention.search(_text(path, _TEXT)) for path in (entry.path, *outputs))
+    return any(_holds(path, mention, scans) for path in (entry.path, *outputs))
+
+
+def _holds(path: Path, mention: re.Pattern[str], scans: set[str]) -> bool:
+    """A model names nobody, but its card lists its own training scans and its ancestors'."""
+    if path.suffix == ".safetensors":
+        with suppress(InputError):
+            return not scans.isdisjoint(read_card(path).scans)
+    return path.suffix in _TEXT and bool(mention.search(_text(path)))
 
 
 def _tidy_group(out: Path) -> None:
@@ -108,11 +123,5 @@ def _redact(path: Path, mention: re.Pattern[str], labels: Sequence[str]) -> None
         write_text(path, "".join(x for x in text.splitlines(True) if not mention.search(x)))
 
 
-def _is_log(out: Path, path: Path) -> bool:
-    kept_apart = path.relative_to(out / "logs").parts[0] in ("receipts", "jobs")
-    return path.is_file() and not kept_apart and path.suffix != ".lock"
-
-
-def _text(path: Path, suffixes: Sequence[str] | None = None) -> str:
-    readable = path.is_file() and (suffixes is None or path.suffix in suffixes)
-    return path.read_text("utf-8", errors="replace") if readable else ""
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", errors="replace") if path.is_file() else ""

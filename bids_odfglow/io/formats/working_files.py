@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from scipy import sparse
 from torch import Tensor
 
-from bids_odfglow.io.files import replacing
+from bids_odfglow.io.files import PARTIAL, replacing, writer
 from bids_odfglow.records.group import CORRECTIONS, Contrast
 from bids_odfglow.records.scans import ScanName
 from bids_odfglow.records.template import CommonSpace
@@ -66,7 +66,8 @@ def read_permutations(work: Path, contrast: Contrast) -> Permutations:
 
 
 def _permutations_file(work: Path, contrast: Contrast) -> Path:
-    return work / "group" / f"permutations-{contrast.checksum}.pickle"
+    """Named as a partial file, so that the next run removes it if this job is killed."""
+    return work / "group" / f"{PARTIAL}-{writer.get()}-permutations-{contrast.checksum}.pickle"
 
 
 def write_findings(path: Path, findings: Mapping[str, sparse.csr_array]) -> Path:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from traceback import format_exception
 from typing import Any, Literal, Self, get_type_hints
@@ -17,8 +17,9 @@ from nipype.pipeline.engine.utils import save_resultfile
 from threadpoolctl import threadpool_limits
 
 from bids_odfglow.errors import OdfGlowError
-from bids_odfglow.io.derivatives.cache import Entry, Key, key_of
+from bids_odfglow.io.derivatives.cache import Entry, Key, Stored, changed, key_of
 from bids_odfglow.io.derivatives.jobs import Job
+from bids_odfglow.io.derivatives.outdated import mark_outdated
 from bids_odfglow.io.files import explain, is_disk_full
 from bids_odfglow.io.gpus import card_locks, occupying
 from bids_odfglow.records.scans import ScanName
@@ -135,16 +136,26 @@ class Step(base.SimpleInterface):  # type: ignore[misc]
         # Nipype saves `runtime` in a file, and the environment may hold secrets.
         runtime.environ = {}
         try:
-            with self.job.attending() if self.job else nullcontext(), self.entry.locked():
-                if (result := self.load()) is None:
-                    # The key comes first, so that a file that changes meanwhile is read again.
-                    key, scratch = self._key(), Path(runtime.cwd)
-                    result = self.entry.store(key, lambda: self._call(scratch), scratch, self.work)
+            with self.job.attending() if self.job else nullcontext():
+                with self.entry.locked():
+                    last, scratch = self.entry.read(), Path(runtime.cwd)
+                    if (result := self.load()) is None:
+                        # The key comes first, so that a file that changes meanwhile is read again.
+                        key, call = self._key(), partial(self._call, scratch)
+                        result = self.entry.store(key, call, scratch, self.work)
+                self._mark_what_rested_on(last)
         except Exception as error:
             runtime.stop = Stop.of(error)
             raise
         self._results["result"] = result
         return runtime
+
+    def _mark_what_rested_on(self, last: Stored) -> None:
+        """As soon as a participant's images are replaced, since a killed run marks nothing."""
+        label = self.entry.participant or ""
+        images = {x: last.files[x] for x in last.written if x.startswith(f"sub-{label}/")}
+        if changed(self.out, images):
+            mark_outdated(self.out, [label])
 
     def _call(self, scratch: Path) -> object:
         device = torch.device("cuda" if self.inputs.use_gpu else "cpu")

@@ -1,12 +1,12 @@
 """A pretended CUDA device, which computes on the CPU and refuses what a real one refuses.
 
 It catches tensors and generators on the wrong device, and takes the code's GPU branches. It says
-nothing of a real card's kernels, streams, graphs, rounding or memory.
+nothing of a real card's kernels, rounding or memory.
 """
 
 import re
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -22,8 +22,6 @@ def pretended_gpu():
     with (
         patch("torch.Generator", _Generator),
         patch("torch.cuda.is_bf16_supported", lambda **_: False),
-        patch("bids_odfglow.flow.training.CapturedStep", lambda function, _: function),
-        patch("bids_odfglow.flow.training.beside_the_card", nullcontext),
         patch("bids_odfglow.flow.training.ThreadPoolExecutor", _ThisThread),
         _Mode(),
     ):

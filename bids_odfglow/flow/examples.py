@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.flow.glow import TwoStreamGlow
-from bids_odfglow.flow.grids import AllSites, Sites, bounding_box, pad_background, row_numbers
+from bids_odfglow.flow.grids import Sites, bounding_box, pad_background, row_numbers
 from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.presets import Schedule
 from bids_odfglow.geometry.symmetries import Symmetry, symmetries
@@ -80,10 +80,6 @@ class Batch:
     sites: Sites
     context: Context | None
 
-    def tensors(self) -> list[Tensor]:
-        context = vars(self.context).values() if self.context else ()
-        return [self.source, self.target, self.sites.mask, *context]
-
 
 def draw_batch(
     model: TwoStreamGlow,
@@ -91,12 +87,8 @@ def draw_batch(
     schedule: Schedule,
     random: np.random.Generator,
     augment: bool = False,
-    dense: bool = False,
 ) -> Batch:
-    """Patches around random foreground voxels, so that little arithmetic goes to background.
-
-    A `dense` batch has rows for its background too, and so always the same shapes.
-    """
+    """Patches around random foreground voxels, so that little arithmetic goes to background."""
     size, device = schedule.patch_size, examples[0].source.device
     chosen = [examples[choice] for choice in random.integers(len(examples), size=schedule.patches)]
     turns = [x.symmetries[random.integers(len(x.symmetries)) if augment else 0] for x in chosen]
@@ -106,8 +98,7 @@ def draw_batch(
     ]
     numbers = torch.stack(windows)
     mask = numbers >= 0
-    kept = torch.ones_like(mask) if dense else mask
-    rows = numbers.clamp_min(0)[kept].to(device).split(kept.flatten(1).sum(1).tolist())
+    rows = numbers[mask].to(device).split(mask.flatten(1).sum(1).tolist())
     pairs, contexts = [], []
     for example, symmetry, own in zip(chosen, turns, rows, strict=True):
         patch = example.on_rows(own)
@@ -119,8 +110,7 @@ def draw_batch(
             contexts.append((context.values, context.gram))
     source, target = map(torch.cat, zip(*pairs, strict=True))
     joined = Context(*map(torch.cat, zip(*contexts, strict=True))) if contexts else None
-    sites = AllSites(mask.to(device)) if dense else Sites(mask, device)
-    return Batch(*model.present(source, target), sites, joined)
+    return Batch(*model.present(source, target), Sites(mask, device), joined)
 
 
 def _window(example: Example, size: int, random: np.random.Generator) -> Tensor:

@@ -26,26 +26,6 @@ class Sites:
         grids = self.scatter(rows)
         return self.gather((grids.flatten(1, -2) @ matrices).view(grids.shape))
 
-    def mean(self, values: Tensor) -> Tensor:
-        """Of one value a row."""
-        return values.mean()
-
-
-class AllSites(Sites):
-    """Keeps rows for the background too, and ignores them, so that no shape depends on the mask."""
-
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask
-
-    def scatter(self, rows: Tensor) -> Tensor:
-        return rows.reshape(*self.mask.shape, -1) * self.mask[..., None]
-
-    def gather(self, grid: Tensor) -> Tensor:
-        return grid.flatten(0, self.mask.ndim - 1)
-
-    def mean(self, values: Tensor) -> Tensor:
-        return (values * self.mask.flatten()).sum() / self.mask.sum()
-
 
 def row_numbers(mask: Tensor) -> Tensor:
     """Each voxel's row in `values[mask]`, and -1 in the background.

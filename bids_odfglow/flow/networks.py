@@ -133,9 +133,7 @@ class Bridge(nn.Module):
     def forward(self, features: Tensor, sites: Sites, context: Context | None = None) -> Tensor:
         mixed = features.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         # Only here: the streams must invert, and the manifolds' small distances need all digits.
-        with torch.autocast(
-            features.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False
-        ):
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=mixed):
             rows = self.embed(features)
             for block in self.blocks:
                 rows = block(rows, sites, context)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.errors import DataError
-from bids_odfglow.flow.capture import CapturedStep, beside_the_card
 from bids_odfglow.flow.examples import Batch, Example, draw_batch
 from bids_odfglow.flow.glow import TwoStreamGlow
 from bids_odfglow.flow.presets import Schedule
@@ -73,10 +72,6 @@ class Trainer:
         self._pool: dict[int, Future[Example]] = {}
         self._loader = ThreadPoolExecutor(1)
         self._noise = torch.Generator(self.device)
-        self._captured = self.device.type == "cuda" and model.architecture.voxelwise
-        self._descend = (
-            CapturedStep(self._gradient, self._noise) if self._captured else self._gradient
-        )
         held_out = [example.to(self.device) for example in validation]
         random = self._random(_VALIDATION)
         # Fewer in a short run, which would otherwise spend most of its time validating.
@@ -132,32 +127,26 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = share * self.schedule.learning_rate
         random, augment = self._random(_TRAINING, self.step), done < self.schedule.augmented
-        examples = self._window()
-        with beside_the_card(self.device):
-            batch = draw_batch(self.model, examples, self.schedule, random, augment, self._captured)
-        self._recent_loss += self._descend(batch)
-        self.optimizer.step()
-        self.step += 1
-
-    def _gradient(self, batch: Batch) -> Tensor:
-        """Leave the clipped gradient on the weights, and return the loss."""
-        self.optimizer.zero_grad()
+        batch = draw_batch(self.model, self._window(), self.schedule, random, augment)
         loss = self._losses(batch, bool(self.schedule.distance_weight))[0]
+        self.optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        return loss.detach()
+        self.optimizer.step()
+        self._recent_loss += loss.detach()
+        self.step += 1
 
     def _losses(self, batch: Batch, decode: bool) -> tuple[Tensor, Tensor]:
         source, target = self.model.source.manifold, self.model.target.manifold
         conditional = self.model.given(batch.source, batch.sites, batch.context, self._noise)
         distance = batch.target.new_zeros(())
         if decode:
-            distance = batch.sites.mean(self.model.error(conditional.mode(), batch.target))
+            distance = self.model.error(conditional.mode(), batch.target).mean()
         likelihood = (
             conditional.source_log_density / source.dim
             + conditional.log_density(batch.target, self._noise) / target.dim
         )
-        return self.schedule.distance_weight * distance - batch.sites.mean(likelihood), distance
+        return self.schedule.distance_weight * distance - likelihood.mean(), distance
 
     @torch.no_grad()
     def _validate(self) -> None:
@@ -182,8 +171,7 @@ class Trainer:
         return [self._pool[index].result() for index in range(first, first + size)]
 
     def _load(self, index: int) -> Example:
-        with beside_the_card(self.device):
-            return self.training[index].to(self.device)
+        return self.training[index].to(self.device)
 
     def _random(self, *purpose: int) -> np.random.Generator:
         """A generator for this purpose, from which the training noise is seeded too."""

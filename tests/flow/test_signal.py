@@ -15,7 +15,9 @@ from bids_odfglow.diffusion.odf import fit_csa
 from bids_odfglow.diffusion.response import estimate_responses
 from bids_odfglow.flow.examples import draw_batch
 from bids_odfglow.flow.generation import generate
+from bids_odfglow.flow.grids import Sites
 from bids_odfglow.flow.inputs import ModelInput
+from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import Schedule
 from bids_odfglow.flow.training import Trainer
@@ -124,14 +126,15 @@ def example():
     return model().example(given(), fit_csa(signal, TABLE), fibres)
 
 
-def test_a_dense_batch_has_the_loss_of_its_foreground():
-    schedule, errors = Schedule(patches=3, patch_size=10), []
-    for dense in (False, True):
-        batch = draw_batch(model(), [example()], schedule, np.random.default_rng(0), True, dense)
-        mode = model().given(batch.source, batch.sites, batch.context).mode()
-        errors.append(batch.sites.mean(model().error(mode, batch.target)))
-    assert len(batch.source) == 3000 > batch.sites.mask.sum()
-    assert_close(*errors)
+def test_each_patch_of_a_batch_is_given_its_own_directions():
+    schedule, random = Schedule(patches=3, patch_size=6), np.random.default_rng(0)
+    batch = draw_batch(model(), [example()], schedule, random, augment=True)
+    together = model().given(batch.source, batch.sites, batch.context).mode()
+    last = slice(-int(batch.sites.mask[-1].sum()), None)
+    context = Context(batch.context.values[last], batch.context.gram[-1:])
+    alone = model().given(batch.source[last], Sites(batch.sites.mask[-1:]), context).mode()
+    assert not torch.allclose(*batch.context.gram[::2])
+    assert_close(together[last], alone, atol=1e-5, rtol=1e-4)
 
 
 def test_fibres_are_learned_with_their_density(device):

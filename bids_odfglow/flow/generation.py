@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from bids_odfglow.diffusion.peaks import PeakConfidence, find_peaks, peak_confidence
-from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.flow.confidence import CUES, calibrated, fit_calibration, peak_cues
 from bids_odfglow.flow.glow import Conditional
 from bids_odfglow.flow.grids import Sites
 from bids_odfglow.flow.inputs import ModelInput, TrainingScan
 from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.odf_glow import HARMONICS, OdfGlow
-from bids_odfglow.flow.radius import COVERAGE, radius_cues
+from bids_odfglow.flow.radius import COVERAGE
 from bids_odfglow.flow.tiling import in_tiles
 from bids_odfglow.flow.views import View
 from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_distance
@@ -80,9 +79,8 @@ def generate(
     view, rows = _over_the_brain(model, scan, describe, tile=tile)
     odfs, scalars, rest = rows.tensor_split([HARMONICS, HARMONICS + 2], 1)
     spread, log_likelihood = view.scanner_values(scalars).unbind(-1)
-    odfs, radius = view.scanner_odfs(odfs), model.radius_factor * spread
-    if model.radius_correction:
-        radius *= by_blocks(model.radius_correction, radius_cues(scan, odfs, spread))
+    odfs, correction = view.scanner_odfs(odfs), model.radius_correction
+    radius = model.radius_factor * (correction.radius(scan, odfs, spread) if correction else spread)
     found = _fibres(model, view, rest) if fibres else None
     return Generation(odfs, radius.clamp_max(torch.pi / 2), spread, log_likelihood, found)
 

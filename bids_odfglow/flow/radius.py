@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bids_odfglow.diffusion.tensor import fractional_anisotropy, mean_diffusivity
+from bids_odfglow.diffusion.tensor import by_blocks, fractional_anisotropy, mean_diffusivity
 from bids_odfglow.flow.inputs import ModelInput
 from bids_odfglow.flow.networks import zeroed
 from bids_odfglow.flow.presets import SCALARS
@@ -30,6 +30,9 @@ def radius_cues(scan: ModelInput, odfs: Tensor, spread: Tensor) -> Tensor:
 class RadiusCorrection(nn.Module):
     """A factor for each voxel, from its cues. It is 1 until it has been fitted."""
 
+    margin: Tensor
+    """The error that the fit has not seen, in radians for each unit of an ODF's anisotropy."""
+
     def __init__(self) -> None:
         super().__init__()
         self.network = nn.Sequential(
@@ -39,6 +42,11 @@ class RadiusCorrection(nn.Module):
             nn.SiLU(),
             zeroed(nn.Linear(_WIDTH, 1)),
         )
+        self.register_buffer("margin", torch.zeros(()))
+
+    def radius(self, scan: ModelInput, odfs: Tensor, spread: Tensor) -> Tensor:
+        fitted = spread * by_blocks(self, radius_cues(scan, odfs, spread))
+        return fitted.hypot(self.margin * odfs[:, 1:].norm(dim=1))
 
     def forward(self, cues: Tensor) -> Tensor:
         log_factor: Tensor = self.network(cues)[:, 0]

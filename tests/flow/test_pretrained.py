@@ -69,11 +69,16 @@ def test_fluid_has_hardly_any_fibres():
     assert np.median(predicted()[1].density[fluid]) < 0.1
 
 
-@pytest.mark.parametrize("snr", [12, 30, 80])
-def test_the_radius_follows_the_noise(snr):
-    made = predicted(snr=snr)[1]
-    distance = odf_distance(white(made.odfs), fit_csa(white(scanned(LONG, snr, 1)), LONG))
-    assert 0.8 < (distance < white(made.radius)).float().mean() < 0.98
+def test_the_radius_holds_and_follows_the_noise():
+    """This scanner is ideal, so the margin for real ones makes the radius generous."""
+    radii = []
+    for snr in (10, 30, 80):
+        made = predicted(snr=snr)[1]
+        distance = odf_distance(white(made.odfs), fit_csa(white(scanned(LONG, snr, 1)), LONG))
+        radii.append(white(made.radius).mean())
+        assert (distance < white(made.radius)).float().mean() > 0.85
+        assert radii[-1] < 2.2 * distance.mean()
+    assert radii[0] > 1.5 * radii[1] > 1.7 * radii[2]
 
 
 def test_dead_slices_in_a_mask_do_not_shrink_the_radius_beside_them():

@@ -28,6 +28,8 @@ from workflows.pretraining.scans import Window, draw_scan, draw_window
 
 OPTIMIZER = partial(SOAP, betas=(0.9, 0.99), precondition_frequency=20)
 """Adam in Shampoo's eigenbasis (Vyas et al. 2024), which needs far fewer steps here."""
+REAL_MARGIN = 0.46
+"""Real references lie further off than simulated ones. docs/pretrained.md has its measurement."""
 HELD_OUT_SEEDS = 10**6
 """Validation and calibration use the seeds from here on."""
 
@@ -79,6 +81,7 @@ def pretrain(
     fit_radius(model, further, schedule.steps // 2)
     made = [(generate(model, scan.short), scan) for scan in unseen]
     calibrate(model, [(each, scan, scan.white_matter) for each, scan in made])
+    model.radius_correction.margin.fill_(REAL_MARGIN)
     card = ModelCard(
         architecture=architecture,
         schedule=schedule,

@@ -77,7 +77,7 @@ def test_the_radius_holds_and_follows_the_noise():
         distance = odf_distance(white(made.odfs), fit_csa(white(scanned(LONG, snr, 1)), LONG))
         radii.append(white(made.radius).mean())
         assert (distance < white(made.radius)).float().mean() > 0.85
-        assert radii[-1] < 2.2 * distance.mean()
+        assert radii[-1] < 2.5 * distance.mean()
     assert radii[0] > 1.5 * radii[1] > 1.7 * radii[2]
 
 

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bids_odfglow.diffusion.peaks import CONE_SHARE, MATCH_DEGREES, PeakConfidence, nearest_degrees
+from bids_odfglow.diffusion.tensor import by_blocks
 from bids_odfglow.flow.radius import pinball
+from bids_odfglow.geometry.matrices import quadratic_forms
 
 CUES = 7
 _MOST_PEAKS_FITTED = 200_000
@@ -16,9 +18,12 @@ _RIDGE = 1.0
 
 
 def uncalibrated() -> Tensor:
-    """Weights (cues, 2), of a logit and of a log cone, that take the draws nearly as they are."""
-    weights = torch.zeros(CUES, 2)
-    weights[1, 0], weights[2, 1] = 4.0, 1.0
+    """Weights (28, 2) that take the draws nearly as they are.
+
+    They are packed quadratic forms of the cues, which give a logit and a log cone.
+    """
+    weights = torch.zeros(CUES * (CUES + 1) // 2, 2)
+    weights[1, 0], weights[2, 1] = 2.0, 0.5
     return weights
 
 
@@ -43,7 +48,7 @@ def peak_cues(peaks: Tensor, drawn: PeakConfidence, spread: Tensor) -> Tensor:
 
 
 def calibrated(peaks: Tensor, cues: Tensor, weights: Tensor) -> PeakConfidence:
-    logit, log_cone = (cues @ weights).unbind(-1)
+    logit, log_cone = by_blocks(lambda x: quadratic_forms(x) @ weights, cues).unbind(-1)
     present = peaks.any(-1)
     cone = log_cone.exp().clamp_max(MATCH_DEGREES)
     return PeakConfidence(logit.sigmoid() * present, cone * present)
@@ -54,13 +59,13 @@ def fit_calibration(peaks: Tensor, cues: Tensor, true_peaks: Tensor, start: Tens
     present = peaks.any(-1)
     every = max(1, int(present.sum()) // _MOST_PEAKS_FITTED)
     angles = nearest_degrees(peaks, true_peaks)[present][::every].double().cpu()
-    cues, found = cues[present][::every].double().cpu(), angles <= MATCH_DEGREES
+    terms, found = quadratic_forms(cues[present][::every].double().cpu()), angles <= MATCH_DEGREES
 
     def surprise(weights: Tensor) -> Tensor:
-        return binary_cross_entropy_with_logits(cues @ weights, found.double(), reduction="sum")
+        return binary_cross_entropy_with_logits(terms @ weights, found.double(), reduction="sum")
 
     def misfit(weights: Tensor) -> Tensor:
-        excess = angles[found].clamp_min(0.1).log() - cues[found] @ weights
+        excess = angles[found].clamp_min(0.1).log() - (terms @ weights)[found]
         return pinball(excess, CONE_SHARE).sum()
 
     starts = start.double().cpu().unbind(1)
@@ -70,7 +75,7 @@ def fit_calibration(peaks: Tensor, cues: Tensor, true_peaks: Tensor, start: Tens
 @torch.enable_grad()
 def _minimum(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
     weights = start.clone().requires_grad_()
-    optimizer = torch.optim.LBFGS([weights], max_iter=100, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS([weights], max_iter=250, line_search_fn="strong_wolfe")
 
     def evaluate() -> Tensor:
         optimizer.zero_grad()

@@ -168,7 +168,9 @@ def _outdated(settings: Settings, checked: Checked, results: Results) -> Iterato
         out, names = settings.output_dir, [f"sub-{x}{end}" for x in labels for end in ("", ".html")]
         outputs = ", ".join(name for name in names if (out / name).exists())
         yield f"No longer in the dataset, but still in {out}: {outputs}"
-        yield f"To remove every trace: {shlex.join(['odfglow', 'remove', str(out), *labels])}"
+        # With `sub-`, by which removal finds this very line in a job's log.
+        command = ["odfglow", "remove", str(out), *(f"sub-{x}" for x in labels)]
+        yield f"To remove every trace: {shlex.join(command)}"
 
 
 def _whereabouts(settings: Settings, checked: Checked, results: Results) -> Iterator[str]:

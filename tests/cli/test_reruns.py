@@ -12,6 +12,7 @@ import pytest
 
 from bids_odfglow.cli import tools
 from bids_odfglow.io.derivatives.jobs import Claim, job_in
+from bids_odfglow.io.files import write_text
 from bids_odfglow.pipeline import run
 from bids_odfglow.simulate.cohort import simulate_cohort
 from bids_odfglow.simulate.options import CohortSettings
@@ -137,12 +138,13 @@ def test_whoever_leaves_is_listed_and_can_be_removed_without_trace(study, capsys
     shutil.rmtree(bids / "sub-03")
     printed = app_here(bids, out, "group", "--reports-only", status=1)
     assert f"still in {out}: sub-03, sub-03.html" in printed
-    assert f"odfglow remove {out} 03" in printed
+    assert f"odfglow remove {out} sub-03" in printed
+    write_text(out / "logs" / "slurm" / "batch" / "group-0.log", printed)
     assert "sub-03 has left the dataset" in banner(out / "group.html")
 
     assert tools.main(["remove", str(out), "3"]) == 1
     assert tools.main(["remove", str(out), "sub-03"]) == 0, capsys.readouterr().err
-    trace = re.compile(rf'sub[-_]03|"03"|\.03\]|label 03|{digest}'.encode())
+    trace = re.compile(rf'sub[-_]03|"03"|\.03\]|label 03|out 03|{digest}'.encode())
     for path in (path for path in out.rglob("*") if path.is_file()):
         assert not trace.search(bytes(path.relative_to(out)) + path.read_bytes()), path
     assert not [*out.glob("group/*/"), *out.glob("group.html")]

@@ -48,8 +48,7 @@ def through_the_api(folder: Path) -> object:
     from bids_odfglow import api
 
     scan = api.read_scan(*(folder / f"sub-01_dwi.{end}" for end in ("nii.gz", "bval", "bvec")))
-    fitted = api.fit(scan)
-    return api.Model.load().generate(fitted.short_tensors, fitted.mask, scan.affine)
+    return api.Model.load().generate_from_signal(api.fit(scan))
 
 
 def importing_and_the_rest(command: list[object]) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,15 +74,19 @@ def file_to_file(folder: Path, ending: str) -> Row:
 
 
 def through_the_api(folder: Path) -> Iterator[Row]:
-    def fit() -> tuple[object, ...]:
+    def fit() -> api.Fit:
         scan = api.read_scan(folder / "data.nii.gz", folder / "bvals", folder / "bvecs")
-        fitted = api.fit(scan, read_mask(folder / "nodif_brain_mask.nii.gz"))
-        return fitted.short_tensors, fitted.mask, scan.affine
+        return api.fit(scan, read_mask(folder / "nodif_brain_mask.nii.gz"))
 
     fitted = measure(fit)
-    made = measure(lambda: api.Model.load().generate(*fitted.value))
+    whole, short = fitted.value, fitted.value.short_volumes
+    scan = replace(whole.scan, signal=whole.scan.signal[..., short], table=whole.scan.table[short])
+    # Only the short scan stays in memory, as for a user who has no other.
+    alone, fitted = api.fit(scan, whole.mask), replace(fitted, value=None)
+    del whole
+    made = measure(lambda: api.Model.load().generate_from_signal(alone))
     seconds, peak = fitted.seconds + made.seconds, max(fitted.peak_gib, made.peak_gib)
     work = "The API's read_scan, fit and generate at HCP size"
     yield Row(work, "its budget", seconds, 240, 1, peak, most_gib=8)
-    work = "The API's generate at HCP size"
+    work = "The API's generate_from_signal at HCP size"
     yield Row(work, "its budget", made.seconds, 60, 1, made.peak_gib, most_gib=4)

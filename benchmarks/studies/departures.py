@@ -15,16 +15,22 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.studies.held_out import CPU, DEVICE, fitted_scans
+from bids_odfglow.diffusion.short_scan import Draw
 from bids_odfglow.flow.generation import generate
 from bids_odfglow.flow.inputs import TrainingScan
 from bids_odfglow.flow.learning import Learner
 from bids_odfglow.flow.odf_glow import OdfGlow
 from bids_odfglow.flow.presets import PAPER_ARCHITECTURE, PAPER_SCHEDULE, Architecture, Schedule
 from bids_odfglow.geometry import odf
+from bids_odfglow.records.scans import Fits, Run, Scan, ScanName
 from bids_odfglow.steps.model.train import read_scan
+from bids_odfglow.steps.participant.fit import fit_scan
+from bids_odfglow.steps.participant.preprocess import preprocess_scan
 from workflows.pretraining.scans import draw_scan, draw_window
 
+FIRST_SERIES = Draw(tuple(range(13)), out_of=65)
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
 MODEL, TRAINING = Architecture(), Schedule(patches=2, learning_rate=5e-3)
 SQUEEZED = replace(MODEL, levels=1, coupling_kernel=3)
 VARIANTS = {
@@ -43,6 +49,18 @@ VARIANTS = {
     "stochastic": (replace(MODEL, angular="stochastic"), TRAINING),
     "paper": (PAPER_ARCHITECTURE, PAPER_SCHEDULE),
 }
+
+
+def fitted_scans(hardi: Path, out: Path) -> list[Fits]:
+    fits = []
+    for image in sorted(hardi.glob("sub-*/dwi/*_dwi.nii.gz")):
+        tables = (image.with_name(image.name.replace("nii.gz", end)) for end in ("bval", "bvec"))
+        scan = Scan(
+            ScanName(image.parts[-3].removeprefix("sub-")), (Run(image.name, image, *tables),)
+        )
+        preprocessed = preprocess_scan(scan, out, out, "none", 50, False, CPU)
+        fits.append(fit_scan(preprocessed, FIRST_SERIES, "rest", out, CPU))
+    return fits
 
 
 def distance_share(model: OdfGlow, scan: TrainingScan) -> float:

@@ -14,7 +14,7 @@ from bids_odfglow.cli.terminal import log, run_command
 from bids_odfglow.settings import Device, TensorLayout
 from bids_odfglow.simulate.options import PROTOCOLS, CohortSettings, Effect, Layout
 
-_DEMO_TRAIN_STEPS = 100
+_DEMO_TRAIN_STEPS = 40
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from bids_odfglow.flow.odf_glow import HARMONICS, OdfGlow
 from bids_odfglow.flow.radius import COVERAGE
 from bids_odfglow.flow.tiling import in_tiles
 from bids_odfglow.flow.views import View
-from bids_odfglow.geometry.odf import ROOT_SPHERE, odf_distance
+from bids_odfglow.geometry import odf
 
 _DRAWS = 6
 _CPU_BLOCK, _GPU_BLOCK = 8000, 2**21
@@ -70,9 +70,11 @@ def generate(
         if fibres:
             fods = model.restored_fods(mode)
             peaks = find_peaks(fods)
-            drawn = peak_confidence(peaks, map(model.fods_of, samples))
-            shape = mode[:, -HARMONICS:]
-            spread = _rms(ROOT_SPHERE.distance(shape, x[:, -HARMONICS:]) for x in samples)
+            shapes = [x[:, -HARMONICS:].contiguous() for x in samples]
+            # Peaks do not depend on scale, so the draws need no density and no normalising.
+            squares = (odf.project(odf.sample(x).clamp_min_(0).square_()) for x in shapes)
+            drawn, shape = peak_confidence(peaks, squares), mode[:, -HARMONICS:].contiguous()
+            spread = _rms(odf.ROOT_SPHERE.distance(shape, x) for x in shapes)
             columns += [fods, peaks.flatten(1), peak_cues(peaks, drawn, spread).flatten(1)]
         return torch.column_stack(columns)
 
@@ -105,7 +107,7 @@ def calibrate(model: OdfGlow, held_out: Iterable[tuple[Generation, TrainingScan,
     for made, scan, rows in held_out:
         rows = rows.to(made.odfs.device)
         reference = scan.odfs.to(made.odfs)[rows]
-        ratios.append(odf_distance(made.odfs[rows], reference) / made.radius[rows])
+        ratios.append(odf.odf_distance(made.odfs[rows], reference) / made.radius[rows])
         if made.fibres and scan.fods is not None:
             true_peaks = find_peaks(scan.fods.to(made.odfs)[rows])
             peaks.append((made.fibres.peaks[rows], made.fibres.cues[rows], true_peaks))

@@ -1,3 +1,3 @@
 """Generate ODFs from diffusion tensors with a manifold GLOW, and test what they preserve."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

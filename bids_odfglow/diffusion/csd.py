@@ -36,7 +36,7 @@ def tissue_share(signal: Tensor, table: GradientTable, responses: Responses) -> 
 
     The b0s' mean and the others' are each a mixture of white matter's and fluid's.
     """
-    averages = np.stack([volumes / volumes.sum() for volumes in (table.b0, table.weighted)], 1)
+    averages = table.averaging()
     bvals = table.bvals * table.weighted
     pure = np.stack(
         [each.at(bvals)[:, 0] @ averages for each in (responses.white, responses.fluid)]

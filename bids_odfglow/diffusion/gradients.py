@@ -55,6 +55,10 @@ class GradientTable:
     def b0(self) -> NDArray[np.bool_]:
         return ~self.weighted
 
+    def averaging(self) -> Floats:
+        """The matrix (volumes, 2) that takes a signal to its means over the b0s and the rest."""
+        return np.stack([volumes / volumes.sum() for volumes in (self.b0, self.weighted)], 1)
+
     def shells(self) -> list[Indices]:
         """The weighted volumes of each shell, from the lowest b-value up."""
         volumes = np.flatnonzero(self.weighted)

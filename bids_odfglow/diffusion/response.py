@@ -39,7 +39,7 @@ class Responses:
 
 def estimate_responses(signal: Tensor, table: GradientTable) -> Responses:
     """The three tissues' responses, from a brain's signal (voxels, volumes) in any order."""
-    means = torch.from_numpy(np.stack([x / x.sum() for x in (table.b0, table.weighted)], 1))
+    means = torch.from_numpy(table.averaging())
     fa = fractional_anisotropy(fit_tensors(signal, table))
     b0, weighted = by_blocks(lambda block: block.float() @ means.to(fa), signal).T
     usable = ((b0 > weighted) & (weighted > 0) & b0.isfinite()).nonzero()[:, 0]

@@ -42,7 +42,7 @@ class Example:
         return replace(self.on_rows(kept), mask=self.mask.masked_scatter(self.mask, kept))
 
     def on_rows(self, rows: Tensor) -> Self:
-        context = self.context and Context(self.context.values[rows], self.context.gram)
+        context = self.context and self.context.on_rows(rows)
         return replace(self, source=self.source[rows], target=self.target[rows], context=context)
 
     @cached_property

@@ -12,7 +12,6 @@ from bids_odfglow.flow.confidence import CUES, calibrated, fit_calibration, peak
 from bids_odfglow.flow.glow import Conditional
 from bids_odfglow.flow.grids import Sites
 from bids_odfglow.flow.inputs import ModelInput, TrainingScan
-from bids_odfglow.flow.networks import Context
 from bids_odfglow.flow.odf_glow import HARMONICS, OdfGlow
 from bids_odfglow.flow.radius import COVERAGE
 from bids_odfglow.flow.tiling import in_tiles
@@ -129,8 +128,7 @@ def _over_the_brain(
     drawn = noise(len(source)).to(source)
 
     def in_tile(rows: Tensor, sites: Sites, wanted: Tensor) -> Tensor:
-        own = context and Context(context.values[rows], context.gram)
-        conditional = model.given(source[rows], sites, own)
+        conditional = model.given(source[rows], sites, context and context.on_rows(rows))
         if not model.architecture.voxelwise:
             return describe(conditional, drawn[rows])[wanted]
         # Only the bridge needs the tile's margins, and blocks stay in a CPU's cache.

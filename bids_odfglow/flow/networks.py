@@ -32,6 +32,9 @@ class Context:
     def scalars(self) -> Tensor:
         return self.values[:, RESIDUALS:]
 
+    def on_rows(self, rows: Tensor) -> "Context":
+        return Context(self.values[rows], self.gram)
+
     def without_signal(self) -> "Context":
         """What is known of a scan that is given as tensors: which ODF is wanted of it."""
         kept = self.values[:, -2:]

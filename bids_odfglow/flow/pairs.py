@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +12,11 @@ from torch import Tensor
 from bids_odfglow.diffusion.csd import fit_csd, is_multi_tissue, tissue_share
 from bids_odfglow.diffusion.gradients import Floats, GradientTable, Indices
 from bids_odfglow.diffusion.noise import angular_scatter, with_noise
-from bids_odfglow.diffusion.odf import fit_reference
+from bids_odfglow.diffusion.odf import fit_reference, reference_model
 from bids_odfglow.diffusion.pairs import LEAST_DIRECTIONS, reference_of
 from bids_odfglow.diffusion.response import Responses, estimate_responses
 from bids_odfglow.diffusion.short_scan import draw_short_scan, remaining_volumes
+from bids_odfglow.diffusion.tensor import fit_tensors
 from bids_odfglow.flow.inputs import LongScan, ModelInput, TrainingScan
 from bids_odfglow.settings import ModelInputKind, ReferenceVolumes
 
@@ -59,16 +60,12 @@ class MeasuredScan:
             signal = with_noise(signal, 1 / max(added, 1e-12), torch.Generator().manual_seed(seed))
         rest = reference_of(table, short, reference_volumes)
         left, long = signal[:, rest], table[rest]
-        given = ModelInput.of_signal(
-            signal[:, short],
-            table[short],
-            self.mask,
-            self.affine,
-            LongScan.of(long),
-            self.responses.white,
-        )
+        measured, wanted = (signal[:, short], table[short]), LongScan.of(long)
         if model_input == "tensor":
-            given = replace(given, signal=None)
+            given = ModelInput(fit_tensors(*measured), self.mask, self.affine, wanted=wanted)
+        else:
+            white = self.responses.white
+            given = ModelInput.of_signal(*measured, self.mask, self.affine, wanted, white)
         fods = None
         if fibres:
             fods = fit_csd(left, long, self.responses) if draw else self.fitted_fods().to(left)
@@ -79,11 +76,11 @@ class MeasuredScan:
     def _other_short_scan(self, draw: int, seed: int) -> Indices:
         """One that leaves a reference of the scan's own kind, or else the scan's own."""
         table, own = self.table, int(self.table.weighted[self.short].sum())
-        kind = LongScan.of(table[remaining_volumes(table, self.short)]).kind
+        kind = reference_model(table[remaining_volumes(table, self.short)])
         for count in (round(own * _LONGER.get(draw, 1)), own):
             if count + LEAST_DIRECTIONS <= table.direction_count():
                 short = draw_short_scan(table, count, seed)
                 rest = table[remaining_volumes(table, short)]
-                if rest.direction_count() >= LEAST_DIRECTIONS and LongScan.of(rest).kind == kind:
+                if rest.direction_count() >= LEAST_DIRECTIONS and reference_model(rest) == kind:
                     return short
         return np.asarray(self.short)

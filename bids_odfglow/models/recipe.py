@@ -81,7 +81,8 @@ def start_learning(
 
     def load(number: int, draw: int) -> TrainingScan:
         seed = int(np.random.default_rng([recipe.seed, number, draw]).integers(2**62))
-        choices = recipe.reference_volumes, recipe.model_input, model.architecture.fibres
+        shown = recipe.model_input if model.architecture.signal else "tensor"
+        choices = recipe.reference_volumes, shown, model.architecture.fibres
         return latest(number).pair(draw, seed, *choices)
 
     learner = Learner(model, load, scans, max(1, draws), schedule)

@@ -67,6 +67,11 @@ class Results:
     outdated: dict[str, list[str]] = field(default_factory=dict)
     """The reasons, by page and folder."""
 
+    @property
+    def like_reference(self) -> set[ScanName]:
+        """The scans whose generated ODFs are of their reference's kind."""
+        return {each.fits.scan.name for each in self.generated if each.is_like_reference}
+
 
 class Levels:
     def __init__(self, checked: Checked, runner: Runner) -> None:
@@ -252,7 +257,7 @@ class Levels:
         """Ridge regression or, in a common space, the population mean, on the flow's own folds."""
         results, warps = self.results, {x.name: x for x in space.registered} if space else {}
         usable = warps or results.fits
-        alike = {each.fits.scan.name for each in results.generated if each.is_like_reference}
+        alike = results.like_reference
         scored = sorted(alike.intersection(usable, (x.name for x in results.accuracies)), key=str)
         fold_of, workflows = {name: self.plan.folds[name.participant] for name in scored}, []
         for fold in sorted({fold for fold in fold_of.values() if fold is not None}):
@@ -284,7 +289,7 @@ class Levels:
         results.accuracies += endings.of(Accuracy)
 
     def _measure_identity(self, space: CommonSpace) -> None:
-        alike = {each.fits.scan.name for each in self.results.generated if each.is_like_reference}
+        alike = self.results.like_reference
         both = {x.name: x for x in space.normalized if x.name in alike and "generated" in x.points}
         if len(both) < 2:
             Entry(self.out, "study", "measure_identity").remove()
